@@ -1,0 +1,217 @@
+# Generated from the Thrift files by `make stubs`.
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+class ErrorCode:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    INVALID: ClassVar[int]
+    UNAUTHORIZED: ClassVar[int]
+    NO_SESSION: ClassVar[int]
+    NOT_READY: ClassVar[int]
+    LIMIT: ClassVar[int]
+    BUSY: ClassVar[int]
+    INTERNAL: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Failure(Exception):
+    code: int
+    message: str
+
+@dataclass(kw_only=True)
+class Version:
+    generation: int
+    step: int
+
+class Role:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    TRAINABLE: ClassVar[int]
+    AVERAGED: ClassVar[int]
+    FROZEN: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Tensor:
+    name: str
+    shape: list[int]
+    dtype: str
+    role: int = ...
+    blend: float = ...
+
+@dataclass(kw_only=True)
+class Piece:
+    total: int
+    offset: int = ...
+    chunks: list[bytes | memoryview]
+
+class Codec:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    RAW: ClassVar[int]
+    LOSSLESS: ClassVar[int]
+    BF16: ClassVar[int]
+    INT8: ClassVar[int]
+    TOPK: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Section:
+    tensor: int
+    size: int
+    codec: int = ...
+
+@dataclass(kw_only=True)
+class Blob:
+    sections: list[Section]
+    piece: Piece
+
+@dataclass(kw_only=True)
+class Lease:
+    generation: int
+    id: int
+    start: int
+    stop: int
+    learning_rate: float
+    delta_scale: float
+
+class JobState:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    SERVING: ClassVar[int]
+    TRAINING: ClassVar[int]
+    FINISHED: ClassVar[int]
+    EXPORTED: ClassVar[int]
+    STOPPING: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Grant:
+    state: int
+    leases: list[Lease]
+
+class Kind:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    GRADIENT: ClassVar[int]
+    DELTA: ClassVar[int]
+    PARAMETERS: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Upload:
+    sequence: int
+    blob: Blob
+    kind: int = ...
+    base: Version | None = ...
+    samples: int = ...
+    steps: int = ...
+    scale: float = ...
+    loss: float | None = ...
+    lease: Lease | None = ...
+    want_leases: int = ...
+
+class Outcome:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    APPLIED: ClassVar[int]
+    GATHERED: ClassVar[int]
+    REFUSED: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Receipt:
+    outcome: int
+    version: Version
+    reason: str = ...
+    grant: Grant | None = ...
+
+@dataclass(kw_only=True)
+class Download:
+    codec: int = ...
+    have: Version | None = ...
+    tensors: list[int] | None = ...
+
+@dataclass(kw_only=True)
+class Weights:
+    version: Version
+    blob: Blob
+
+@dataclass(kw_only=True)
+class Exchanged:
+    receipt: Receipt
+    weights: Weights | None = ...
+
+@dataclass(kw_only=True)
+class Prefetch:
+    ticket: int
+    step_seconds: float | None = ...
+    transfer_seconds: float | None = ...
+
+@dataclass(kw_only=True)
+class Push:
+    held_seconds: float
+    weights: Weights | None = ...
+
+@dataclass(kw_only=True)
+class Description:
+    layout: list[Tensor] | None = ...
+    job: str
+
+@dataclass(kw_only=True)
+class Timing:
+    count: int
+    total: float
+    hidden: float
+    p50: float
+    p99: float
+
+@dataclass(kw_only=True)
+class Report:
+    stopwatch: dict[str, Timing]
+    prefetch_hits: int = ...
+    prefetch_misses: int = ...
+    pushes: int = ...
+    wasted_bytes: int = ...
+
+@dataclass(kw_only=True)
+class Totals:
+    samples_applied: int = ...
+    updates_applied: int = ...
+    updates_refused: int = ...
+    total_staleness: int = ...
+    max_staleness: int = ...
+    bytes_up: int = ...
+    bytes_down: int = ...
+
+@dataclass(kw_only=True)
+class WorkerStatus:
+    name: str
+    device: str
+    state: str
+    totals: Totals
+    report: Report | None = ...
+
+@dataclass(kw_only=True)
+class Status:
+    version: Version
+    state: int
+    totals: Totals
+    train_seconds: float
+    workers: list[WorkerStatus]
+    stopwatch: dict[str, Timing]
+    samples_total: int | None = ...
+    loss: float | None = ...
+    checkpoint: Version | None = ...
+
+Store: Any
+
+@dataclass(kw_only=True)
+class Arrival:
+    worker: str
+    seconds: float
+    step_seconds: float
+    deviation_seconds: float
+
+@dataclass(kw_only=True)
+class Batch:
+    shape: list[int]
+    dtype: str
+    piece: Piece
+
+@dataclass(kw_only=True)
+class Answer:
+    version: Version
+    outputs: Batch
+    classes: list[str]
+
+Predict: Any

@@ -1,0 +1,246 @@
+// The Store service: weights, uploads and leases on the data.
+// Binary protocol, framed transport, multiplexed under the name "Store".
+// Field ids and method names are permanent: add, never renumber.
+
+enum ErrorCode {
+  INVALID = 1,       // the call is malformed, or its values are wrong
+  UNAUTHORIZED = 2,
+  NO_SESSION = 3,    // join again, then repeat the call
+  NOT_READY = 4,     // the ps has no weights, or no model
+  LIMIT = 5,         // the call can never fit
+  BUSY = 6,          // the call may fit later
+  INTERNAL = 7,
+}
+
+exception Failure {
+  1: required ErrorCode code,
+  2: required string message,
+}
+
+// Steps repeat after a restore, so each start of a ps is a new generation.
+struct Version {
+  1: required i64 generation,
+  2: required i64 step,
+}
+
+enum Role {
+  TRAINABLE = 1,
+  AVERAGED = 2,      // uploads carry a value, which is blended in
+  FROZEN = 3,        // changed only by an upload of PARAMETERS
+}
+
+struct Tensor {
+  1: required string name,
+  2: required list<i64> shape,
+  3: required string dtype,      // a NumPy name; values are little-endian, in C order
+  4: Role role = Role.TRAINABLE,
+  5: double blend = 1.0,         // AVERAGED: the share that one step's value gets
+}
+
+// Part of a run of bytes that may be larger than a frame. The chunks are to be
+// concatenated; their borders mean nothing. Write the fields in this order.
+struct Piece {
+  1: required i64 total,
+  2: i64 offset = 0,
+  3: required list<binary> chunks,
+}
+
+enum Codec {
+  RAW = 1,
+  LOSSLESS = 2,
+  BF16 = 3,
+  INT8 = 4,
+  TOPK = 5,          // in a download, to be added to the values at `have`
+}
+
+struct Section {
+  1: required i32 tensor,        // position in the layout
+  2: required i64 size,          // bytes
+  3: Codec codec = Codec.RAW,
+}
+
+// Sections lie back to back. A call carries its blob's last piece, after `stage`
+// has carried the others. A reply carries the first, and `fetch` the others.
+struct Blob {
+  1: required list<Section> sections,
+  2: required Piece piece,
+}
+
+// Positions start..stop-1 of the job's samples, counted across all epochs.
+struct Lease {
+  1: required i64 generation,
+  2: required i64 id,
+  3: required i64 start,
+  4: required i64 stop,
+  5: required double learning_rate,   // for local steps
+  6: required double delta_scale,     // likewise
+}
+
+enum JobState {
+  SERVING = 1,       // a plain store, which has no data to lease
+  TRAINING = 2,
+  FINISHED = 3,      // every sample is applied
+  EXPORTED = 4,      // ... and the results are written
+  STOPPING = 5,
+}
+
+// Every lease that the session holds. None, while TRAINING, means "ask again".
+struct Grant {
+  1: required JobState state,
+  2: required list<Lease> leases,
+}
+
+enum Kind {
+  GRADIENT = 1,
+  DELTA = 2,
+  PARAMETERS = 3,
+}
+
+struct Upload {
+  1: required i64 sequence,      // rises with each new upload; a retry repeats it
+  2: required Blob blob,
+  3: Kind kind = Kind.GRADIENT,
+  4: optional Version base,      // computed from; for PARAMETERS, the version that must still be current
+  5: i64 samples = 1,
+  6: i32 steps = 1,              // batches behind a DELTA
+  7: double scale = 1.0,         // multiplies a DELTA
+  8: optional double loss,
+  9: optional Lease lease,       // commits with this upload
+  10: i32 want_leases = 0,       // how many to hold afterwards
+}
+
+enum Outcome {
+  APPLIED = 1,
+  GATHERED = 2,      // admitted to a step that waits for more gradients
+  REFUSED = 3,
+}
+
+struct Receipt {
+  1: required Outcome outcome,
+  2: required Version version,
+  3: string reason = "",
+  4: optional Grant grant,
+}
+
+struct Download {
+  1: Codec codec = Codec.RAW,
+  2: optional Version have,      // tensors unchanged since then are left out
+  3: optional list<i32> tensors,
+}
+
+struct Weights {
+  1: required Version version,
+  2: required Blob blob,
+}
+
+struct Exchanged {
+  1: required Receipt receipt,
+  2: optional Weights weights,   // present when the upload was APPLIED
+}
+
+// Sent as a step begins, to ask for the weights of the step after it.
+struct Prefetch {
+  1: required i64 ticket,        // rises with each step
+  2: optional double step_seconds,       // of the step that just ended
+  3: optional double transfer_seconds,   // of the last push, less the time it was held
+}
+
+struct Push {
+  1: required double held_seconds,
+  2: optional Weights weights,   // absent: not due yet, call again with the same ticket
+}
+
+struct Description {
+  1: optional list<Tensor> layout,
+  2: required string job,        // JSON
+}
+
+struct Timing {
+  1: required i64 count,
+  2: required double total,      // seconds, like the rest
+  3: required double hidden,     // the part of total that no step waited for
+  4: required double p50,
+  5: required double p99,
+}
+
+// What a worker has measured since it started.
+struct Report {
+  1: required map<string, Timing> stopwatch,
+  2: i64 prefetch_hits = 0,
+  3: i64 prefetch_misses = 0,
+  4: i64 pushes = 0,
+  5: i64 wasted_bytes = 0,
+}
+
+struct Totals {
+  1: i64 samples_applied = 0,
+  2: i64 updates_applied = 0,
+  3: i64 updates_refused = 0,
+  4: i64 total_staleness = 0,
+  5: i64 max_staleness = 0,
+  6: i64 bytes_up = 0,
+  7: i64 bytes_down = 0,
+}
+
+struct WorkerStatus {
+  1: required string name,
+  2: required string device,
+  3: required string state,      // active, left or lost
+  4: required Totals totals,
+  5: optional Report report,
+}
+
+struct Status {
+  1: required Version version,
+  2: required JobState state,
+  3: required Totals totals,
+  4: required double train_seconds,
+  5: required list<WorkerStatus> workers,
+  6: required map<string, Timing> stopwatch,
+  7: optional i64 samples_total,
+  8: optional double loss,
+  9: optional Version checkpoint,
+}
+
+service Store {
+  // Where the ps has a token, a connection starts with these two.
+  // The proof is HMAC-SHA256 of the challenge, keyed with the token.
+  binary challenge() throws (1: Failure failure),
+  void authenticate(1: required binary proof) throws (1: Failure failure),
+
+  // These need no session.
+  binary echo(1: binary payload) throws (1: Failure failure),
+  Description describe() throws (1: Failure failure),
+  Status get_global_status() throws (1: Failure failure),
+  void stop() throws (1: Failure failure),
+  void stage(1: required Piece piece) throws (1: Failure failure),
+  Piece fetch() throws (1: Failure failure),
+  // True for the first caller, whose values are kept.
+  bool initialize(1: required list<Tensor> layout, 2: required Blob blob) throws (1: Failure failure),
+
+  // The caller makes up its session id, so that it outlives a restart of the ps.
+  void join(1: required string session, 2: string name = "", 3: string device = "")
+      throws (1: Failure failure),
+  JobState heartbeat(1: required string session, 2: Report report) throws (1: Failure failure),
+  void leave(1: required string session, 2: Report report) throws (1: Failure failure),
+
+  // Calls that wait do so for a second at most, then answer with what they have.
+  Grant claim(1: required string session, 2: i32 want_leases = 1) throws (1: Failure failure),
+
+  // `upload` waits for the step that its gradient joins; `non_blocking_upload` does not.
+  Receipt upload(1: required string session, 2: required Upload upload) throws (1: Failure failure),
+  Receipt non_blocking_upload(1: required string session, 2: required Upload upload)
+      throws (1: Failure failure),
+  Receipt await_receipt(1: required string session) throws (1: Failure failure),
+
+  Weights download(1: required string session, 2: required Download download)
+      throws (1: Failure failure),
+  Exchanged exchange(1: required string session, 2: required Upload upload, 3: required Download download)
+      throws (1: Failure failure),
+
+  // Park this on a second connection. It is answered just before the forecast
+  // end of the step, or at once after `hurry`.
+  Push non_blocking_download(1: required string session, 2: required Download download,
+                             3: required Prefetch prefetch) throws (1: Failure failure),
+  void hurry(1: required string session, 2: required i64 ticket) throws (1: Failure failure),
+}

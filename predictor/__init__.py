@@ -1,0 +1,1 @@
+"""Arrival forecasts, push timing and batched inference. Clock, weights and model are injected."""

@@ -1,0 +1,1 @@
+"""`psctl`. Only `bench` imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""The client side: NumPy in and out, on plain sockets and threads."""

@@ -1,0 +1,113 @@
+"""A connection that comes back by itself. Any thread may use it; calls take turns.
+
+Every call in the protocol is safe to repeat, so a failed one is simply run again.
+"""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import idl
+from psserver.client.connection import Connection
+from psserver.errors import InputError, PSError, first_line
+from psserver.security import Credentials
+from psserver.spec import Address, ClusterSpec, Source
+
+T = TypeVar("T")
+
+_SHORTEST_SILENCE = 2.0  # a parked call is silent for a second
+_LONGEST_PAUSE = 0.25
+
+
+@dataclass(frozen=True)
+class Target:
+    address: Address
+    credentials: Credentials
+    patience: float  # seconds for which to keep trying
+    silence: float  # seconds without a byte after which a connection counts as dead
+
+    @classmethod
+    def of(cls, source: Source, timeout: float, token: str | None = None, tls_ca: str | None = None) -> "Target":
+        if not isinstance(timeout, int | float) or not 0 <= timeout < 2**31:
+            raise InputError(f"timeout is {timeout!r}, expected seconds from 0")
+        spec = ClusterSpec.load(source)
+        return cls(spec.ps[0], Credentials.of(spec, token, tls_ca), timeout, max(timeout, _SHORTEST_SILENCE))
+
+
+class Channel:
+    def __init__(self, target: Target, greet: Callable[[Connection], None] = lambda _: None) -> None:
+        """`greet` runs first on every new connection."""
+        self._target = target
+        self._greet = greet
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._connection: Connection | None = None
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        return self.run(lambda connection: connection.call(method, **arguments))
+
+    def run(self, action: Callable[[Connection], T], patience: float | None = None) -> T:
+        patience = self._target.patience if patience is None else patience
+        failing_since, pause = None, 0.01
+        while True:
+            began = time.monotonic()
+            try:
+                with self._lock:
+                    return action(self._connect())
+            except PSError as error:
+                if error.code not in (idl.ErrorCode.BUSY, idl.ErrorCode.NO_SESSION):
+                    raise
+                trouble: Exception = error
+            except OSError as error:
+                trouble = error
+            except MemoryError:
+                raise PSError("this process has no memory left for the reply", idl.ErrorCode.LIMIT) from None
+            # A silent wait uses up patience; a long, healthy call that broke at last does not.
+            if isinstance(trouble, BlockingIOError | TimeoutError | PSError):
+                failing_since = failing_since or began
+            elif failing_since is None or time.monotonic() - began > patience:
+                failing_since = time.monotonic()
+            if isinstance(trouble, PSError) and trouble.code == idl.ErrorCode.NO_SESSION:
+                self._drop()
+            if time.monotonic() - failing_since >= patience and not self._closed.is_set():
+                raise self._giving_up(trouble, patience)
+            self._closed.wait(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _connect(self) -> Connection:
+        if self._closed.is_set():
+            raise PSError("the client is closed")
+        if self._connection is None or self._connection.closed:
+            target = self._target
+            self._connection = Connection(target.address, target.credentials, target.silence)
+            try:
+                self._greet(self._connection)
+            except BaseException:
+                self._connection.close()
+                raise
+        return self._connection
+
+    def _giving_up(self, trouble: Exception, patience: float) -> PSError:
+        where = f"ps 0 at {self._target.address}"
+        if isinstance(trouble, PSError):
+            return PSError(f"{where} is still busy after {patience:g} s: {trouble}", trouble.code)
+        cause = "no answer" if isinstance(trouble, BlockingIOError | TimeoutError) else first_line(trouble)
+        hint = "is ps-daemon running there"
+        if isinstance(trouble, ConnectionError) and not isinstance(trouble, ConnectionRefusedError):
+            hint += ", and do both sides agree on TLS"
+        return PSError(f"cannot reach {where} after {patience:g} s ({cause}); {hint}?", idl.ErrorCode.NOT_READY)
+
+    def _drop(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()
+
+    def close(self) -> None:
+        """Also ends a call that another thread is making."""
+        self._closed.set()
+        if (connection := self._connection) is not None:
+            connection.interrupt()
+        self._drop()

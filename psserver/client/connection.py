@@ -1,0 +1,149 @@
+"""One socket to a ps. One thread at a time; after any incomplete call it is closed for good."""
+
+import contextlib
+import socket
+import ssl
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from thriftpy2.thrift import TMessageType
+
+import idl
+from psserver import limits, security
+from psserver.errors import InputError, PSError, first_line
+from psserver.layout import Array
+from psserver.spec import Address
+from psserver.wire import buffers, frames, messages, pieces
+
+_SERVICE_OF = {method: name for name in ("Store", "Predict") for method in getattr(idl, name).thrift_services}
+_INPUT_CODES = (idl.ErrorCode.INVALID, idl.ErrorCode.UNAUTHORIZED, idl.ErrorCode.LIMIT)
+_CONNECT_SECONDS = 5.0
+
+
+class _Sent(NamedTuple):
+    method: str
+    sequence: int
+
+
+class Connection:
+    def __init__(self, address: Address, credentials: security.Credentials, silence: float) -> None:
+        self._address = address
+        self._socket = _open(address, credentials.tls, silence)
+        self._frames = frames.Frames(self._socket, tls=credentials.tls is not None, blocking=True)
+        self._assembly = pieces.Assembly(self._allocate)
+        self._sequence = 0
+        self._reply_limit = limits.FRAME_BYTES
+        self.closed = False
+        self.on_reply: Callable[[], None] = lambda: None  # called as each reply begins to arrive
+        try:
+            self._authenticate(credentials.token)
+        except BaseException:
+            self.close()
+            raise
+
+    def _authenticate(self, token: str | None) -> None:
+        challenge = bytes(self.call("challenge"))
+        if challenge and token is None:
+            raise InputError(
+                f"the ps at {self._address} needs a token; set {security.TOKEN_VARIABLE} or give --token-file",
+                idl.ErrorCode.UNAUTHORIZED,
+            )
+        if challenge and token is not None:
+            self.call("authenticate", proof=security.proof(token, challenge))
+
+    def call(self, method: str, staged: Iterable[idl.Piece] = (), limit: int = 0, /, **arguments: Any) -> Any:
+        """Stage pieces, then call. A blob in the reply may have `limit` bytes, and is then had from `take`."""
+        self._reply_limit = max(limit, limits.FRAME_BYTES)
+        return self._pipeline([*(("stage", {"piece": piece}) for piece in staged), (method, arguments)])
+
+    def take(self, first: idl.Piece) -> Array:
+        """The bytes of which the last reply held the first piece."""
+        if self._assembly.missing:
+            self._pipeline([("fetch", {})] * (pieces.count(first.total) - 1))
+        return self._assembly.take()
+
+    def _pipeline(self, calls: list[tuple[str, dict[str, Any]]]) -> Any:
+        """Either the calls or the replies are small, so sending all before reading any cannot deadlock."""
+        try:
+            sent = [self._send(*call) for call in calls]
+            replies = [self._receive(call) for call in sent]
+        except BaseException:
+            # A late reply would be read as the answer to the next call.
+            self.close()
+            raise
+        for reply in replies:
+            if (failure := reply.failure) is not None:
+                raise (InputError if failure.code in _INPUT_CODES else PSError)(failure.message, failure.code)
+        return getattr(replies[-1], "success", None)
+
+    def _send(self, method: str, arguments: dict[str, Any]) -> _Sent:
+        service = _SERVICE_OF[method]
+        self._sequence = (self._sequence + 1) % 2**31
+        header = messages.Header(f"{service}:{method}", TMessageType.CALL, self._sequence)
+        try:
+            data = messages.serialize(header, getattr(getattr(idl, service), f"{method}_args")(**arguments))
+        except (struct.error, TypeError, UnicodeError) as error:
+            raise InputError(f"an argument of {method} does not fit its type: {error}") from None
+        self._frames.send(data)
+        return _Sent(method, self._sequence)
+
+    def _receive(self, sent: _Sent) -> Any:
+        self._frames.wait()
+        self.on_reply()
+        try:
+            if (size := self._frames.begin(limits.FRAME_BYTES)) > limits.FRAME_BYTES:
+                raise PSError(f"its frame has {size:,} bytes, and the limit is {limits.FRAME_BYTES:,}")
+            reader = messages.Reader(self._frames, self._assembly)
+            header = reader.header()
+            if (header.name, header.sequence) != sent:
+                raise PSError(f"it answered {header.name[:40]!r} #{header.sequence}, not #{sent.sequence}")
+            if header.kind != TMessageType.REPLY:
+                raise PSError(f"it does not know the method {sent.method}")
+            reply = reader.body(getattr(getattr(idl, _SERVICE_OF[sent.method]), f"{sent.method}_result"))
+            if reply.failure is None and getattr(reply, "success", True) is None:
+                raise PSError(f"its answer to {sent.method} is empty")
+        except PSError as error:
+            raise PSError(f"{self._address} does not answer as a ps should: {error}") from None
+        return reply
+
+    def _allocate(self, size: int) -> Array:
+        if size > self._reply_limit:
+            raise PSError(f"it sends {size:,} bytes, expected {self._reply_limit:,} at most")
+        return buffers.allocate(size)
+
+    def interrupt(self) -> None:
+        """From any thread: make the current call fail."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.closed = True
+        self._assembly.discard()
+        self._socket.close()
+
+
+def _open(address: Address, tls: ssl.SSLContext | None, silence: float) -> socket.socket:
+    sock = socket.create_connection(address, min(silence, _CONNECT_SECONDS))
+    try:
+        if sock.getsockname() == sock.getpeername():
+            # Retrying a closed local port can connect a socket to itself, which then keeps the ps out.
+            raise ConnectionRefusedError("connection refused")
+        frames.tune(sock)
+        if tls is not None:
+            sock.settimeout(silence)
+            return tls.wrap_socket(sock, server_hostname=address.host)
+        # The kernel's timeouts, since Python's own would turn one blocking call into many.
+        sock.settimeout(None)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(silence), int(silence % 1 * 1e6)))
+    except ssl.SSLCertVerificationError as error:
+        raise InputError(f"the certificate of {address} is not trusted: {error.verify_message}") from None
+    except ssl.SSLEOFError:
+        raise
+    except ssl.SSLError as error:
+        raise InputError(f"no TLS with {address} ({first_line(error)}); does the ps have --tls-cert?") from None
+    except BaseException:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,120 @@
+"""Has the next step's weights on their way while this step computes.
+
+Each `next` ends one step and begins another. One fetch is in flight, on its own connection.
+"""
+
+import threading
+import time
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import idl
+from psserver.client.connection import Connection
+from psserver.client.session import Received, Session
+from psserver.client.snapshot import Snapshot
+from psserver.errors import PSError
+
+MODES = ("off", "eager", "timed")
+
+_STALE_AFTER_STEPS, _STALE_SLACK_SECONDS = 3, 0.1
+
+
+class _Fetched(NamedTuple):
+    snapshot: Snapshot
+    at: float
+    size: int
+
+
+class Prefetcher:
+    def __init__(self, session: Session, mode: str) -> None:
+        self._session, self._mode = session, mode
+        self._channel = session.open_channel()
+        self._lock = threading.Lock()
+        self._pending: Future[_Fetched] | None = None
+        self._ticket = 0
+        self._began: float | None = None
+        self._last_step: float | None = None
+        self._transfer: float | None = None
+        self._hits = self._misses = self._pushes = self._wasted_bytes = 0
+
+    def report(self) -> idl.Report:
+        return idl.Report(
+            stopwatch=self._session.stopwatch.timings(),
+            prefetch_hits=self._hits,
+            prefetch_misses=self._misses,
+            pushes=self._pushes,
+            wasted_bytes=self._wasted_bytes,
+        )
+
+    def next(self, *, fresh: bool = False) -> Snapshot:
+        """With `fresh`, the weights as they are now rather than as they were prefetched."""
+        if self._mode == "off":
+            self._misses += 1
+            self._session.drain()
+            return self._session.download()
+        with self._lock:
+            step = None if self._began is None else time.monotonic() - self._began
+            snapshot = self._collect(fresh)
+            self._ticket += 1
+            prefetch = idl.Prefetch(ticket=self._ticket, step_seconds=step, transfer_seconds=self._transfer)
+            self._pending = Future()
+            # A daemon thread, since a parked call must not keep a program from exiting.
+            threading.Thread(target=self._fetch, args=(prefetch, self._pending), daemon=True).start()
+            self._began, self._last_step, self._transfer = time.monotonic(), step, None
+            return snapshot
+
+    def _collect(self, fresh: bool) -> Snapshot:
+        pending, self._pending = self._pending, None
+        hit = pending is not None and pending.done()
+        if pending is not None:
+            if not hit and self._mode == "timed":
+                # The push may be half here already. Hurrying it never sends the weights twice.
+                self._session.control.call("hurry", session=self._session.id, ticket=self._ticket)
+            if pending.exception() is None:
+                fetched = pending.result()
+                if not fresh and not self._is_stale(fetched):
+                    self._hits += hit
+                    self._misses += not hit
+                    return fetched.snapshot
+                self._wasted_bytes += fetched.size
+        self._misses += 1
+        return self._session.download(channel=self._channel)
+
+    def _is_stale(self, fetched: _Fetched) -> bool:
+        """Whether the caller has paused for far longer than its steps take."""
+        return time.monotonic() - fetched.at > _STALE_AFTER_STEPS * (self._last_step or 0) + _STALE_SLACK_SECONDS
+
+    def _fetch(self, prefetch: idl.Prefetch, result: Future[_Fetched]) -> None:
+        session = self._session
+        try:
+            if self._mode == "eager":
+                session.drain()
+                with session.stopwatch.measure("download"):
+                    _, received = self._channel.run(lambda connection: session.ask(connection, "download"))
+                assert received is not None
+                snapshot = session.absorb(received)
+            else:
+                received, released = self._channel.run(lambda connection: self._park(connection, prefetch))
+                snapshot = session.absorb(received)
+                self._transfer = time.monotonic() - released
+            self._pushes += 1
+            result.set_result(_Fetched(snapshot, time.monotonic(), len(received.data)))
+        except BaseException as error:
+            result.set_exception(error)  # `next` then downloads, and meets the trouble itself
+            if not isinstance(error, PSError):
+                raise
+
+    def _park(self, connection: Connection, prefetch: idl.Prefetch) -> tuple[Received, float]:
+        """The weights, and the latest time on this clock at which the ps can have been free to send them."""
+        stopwatch, received = self._session.stopwatch, None
+        marks: list[tuple[float, float]] = []
+        connection.on_reply = lambda: marks.append(stopwatch.start())
+        try:
+            while received is None:
+                marks.clear()
+                asked = time.monotonic()
+                push, received = self._session.ask(connection, "non_blocking_download", prefetch=prefetch)
+        finally:
+            connection.on_reply = lambda: None
+        stopwatch.stop("download", marks[0])
+        return received, asked + push.held_seconds

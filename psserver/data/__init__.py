@@ -1,0 +1,1 @@
+"""Data readers. The ps, the workers and `psctl` all use them; none imports TensorFlow."""

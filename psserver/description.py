@@ -1,0 +1,36 @@
+"""What a ps tells workers about its job, and keeps in its checkpoints. It holds names, never code."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from psserver.errors import PSError
+from psserver.job import Job
+from psserver.store.optimizers import Optimizer
+
+
+@dataclass(frozen=True)
+class Description:
+    job: Job  # with every default filled in
+    optimizer: Optimizer
+    model_signature: str = ""
+    data_signature: str = ""
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Description":
+        """Keys from a newer ps are passed over."""
+        try:
+            plain = _known(cls, json.loads(text))
+            plain["job"] = Job(**_known(Job, plain["job"]))
+            plain["optimizer"] = Optimizer(**_known(Optimizer, plain["optimizer"]))
+            return cls(**plain)
+        except (ValueError, KeyError, TypeError):
+            raise PSError("the ps's description of its job cannot be read") from None
+
+
+def _known(cls: Any, plain: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: plain[field.name] for field in dataclasses.fields(cls) if field.name in plain}

@@ -1,0 +1,1 @@
+"""The Keras side. Call `runtime.start` before importing any other module here."""

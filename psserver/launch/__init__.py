@@ -1,0 +1,1 @@
+"""Places the two daemons, and starts them again when they crash."""

@@ -1,0 +1,99 @@
+"""One daemon as a child process, which cannot outlive its launcher."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from psserver.commands import ERROR_MARK, LIFELINE_VARIABLE
+
+PS, WORKER = "psserver.server.command", "worker.command"
+
+
+class Process:
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        log_file: Path,
+        on_line: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.name, self.log_file = name, log_file
+        self.restarts = 0
+        # -P, or a worker.py in the current folder would be imported in place of ours.
+        self._command = [sys.executable, "-P", "-m", module, *arguments]
+        self._environment = {**os.environ, **environment, LIFELINE_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
+        self._on_line = on_line
+        self._start()
+
+    def _start(self) -> None:
+        self._last_lines: deque[str] = deque(maxlen=20)
+        # Its own session, so that Ctrl-C reaches only the launcher, which then ends things in order.
+        self._child = subprocess.Popen(
+            self._command,
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read, args=(self._child,), daemon=True)
+        self._reader.start()
+
+    def _read(self, child: subprocess.Popen[bytes]) -> None:
+        assert child.stdout is not None
+        with child.stdout:
+            for data in child.stdout:
+                with (
+                    contextlib.suppress(OSError),
+                    self.log_file.open("ab") as log,
+                ):  # a full disk stops nothing
+                    log.write(data)
+                self._last_lines.append(line := data.decode(errors="replace").rstrip())
+                if ERROR_MARK not in line:
+                    with contextlib.suppress(OSError):
+                        self._on_line(line)
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def poll(self, seconds: float = 0) -> int | None:
+        """The exit status, once the process has ended and all that it printed is read."""
+        try:
+            status = self._child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self._reader.join(5)
+        assert self._child.stdin is not None
+        self._child.stdin.close()
+        return status
+
+    def cause(self) -> str:
+        """Why it ended, in one line."""
+        status = self._child.returncode
+        if status < 0:
+            return f"killed by {signal.strsignal(-status) or -status}".lower()
+        for line in reversed(self._last_lines):
+            if ERROR_MARK in line:
+                return line.partition(ERROR_MARK)[2]
+        return f"{self._last_lines[-1] if self._last_lines else f'exit status {status}'} (see {self.log_file})"
+
+    def restart(self) -> None:
+        self.restarts += 1
+        self._start()
+
+    def terminate(self) -> None:
+        self._child.terminate()
+        self._child.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._child.kill()
+        self._child.wait()

@@ -1,0 +1,91 @@
+"""Everything before a ps listens: its data, model and rules, and whether a checkpoint is of this job."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from psserver.data import load
+from psserver.description import Description
+from psserver.errors import InputError
+from psserver.job import NO_MODEL, Job, is_code, option
+from psserver.keras import runtime
+from psserver.server import settings
+from psserver.store.checkpoint import Checkpoint
+from psserver.store.coordinator import Rules
+from psserver.store.store import layout_of
+
+if TYPE_CHECKING:
+    from psserver.keras.served import ServedModel
+
+
+@dataclass(frozen=True)
+class Prepared:
+    given: Job
+    description: Description
+    rules: Rules
+    model: "ServedModel | None"
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {"given": self.given.given(), "description": self.description.to_json()}
+
+
+def prepare(given: Job, checkpoint: Checkpoint | None, device: str) -> Prepared:
+    before = None
+    if checkpoint is not None:
+        before = Description.from_json(checkpoint.state["job"]["description"])
+        given = _inherit(given, Job(**checkpoint.state["job"]["given"]))
+    job = given.over(settings.DEFAULTS)
+    if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
+        raise _mismatch("model", job, before.job)
+    if job.model == NO_MODEL:
+        model, samples, compiled, signatures = None, None, None, ("", "")
+    else:
+        model = _open_model(job, before, device)
+        samples, compiled = len(model.data.train), model.compiled_optimizer(job)
+        signatures = model.signature, model.data.signature
+    optimizer = settings.choose_optimizer(job, compiled)
+    job = settings.complete(job, samples)
+    prepared = Prepared(given, Description(job, optimizer, *signatures), settings.rules(job, optimizer, samples), model)
+    if checkpoint is not None and before is not None:
+        _check_resumable(prepared, before, checkpoint)
+    return prepared
+
+
+def _inherit(given: Job, earlier: Job) -> Job:
+    """A flag left out on resuming keeps its value, unless the flag that it refines has changed."""
+    if given.model is None and is_code(earlier.model):
+        raise InputError(f"the checkpoint in {given.out} is of {earlier.model}; name it with --model to run it")
+    for flag, refinement in (("mode", "max_staleness"), ("schedule", "decay_steps")):
+        if getattr(given, flag) not in (None, getattr(earlier, flag)):
+            earlier = dataclasses.replace(earlier, **{refinement: None})
+    return given.over(earlier)
+
+
+def _open_model(job: Job, before: Description | None, device: str) -> "ServedModel":
+    if before is not None and job.seed != before.job.seed:
+        raise _mismatch("seed", job, before.job)  # the cursors count places in an order that the seed makes
+    data = load.for_job(job)  # before TensorFlow, which takes seconds to import
+    if before is not None and data.signature != before.data_signature:
+        raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
+    runtime.start(device)
+    from psserver.keras.served import ServedModel
+
+    return ServedModel(job, data)
+
+
+def _check_resumable(now: Prepared, before: Description, checkpoint: Checkpoint) -> None:
+    job = now.description.job
+    if now.model and (difference := now.model.difference(layout_of(checkpoint), before.model_signature)):
+        raise _mismatch("model", job, before.job, difference)
+    if (name := now.description.optimizer.name) != before.optimizer.name:
+        raise _mismatch("optimizer", Job(optimizer=name, out=job.out), Job(optimizer=before.optimizer.name))
+    plan, cursor = now.rules.plan, checkpoint.state["coordinator"]["cursor"]
+    if plan is not None and cursor > plan.total:
+        raise InputError(f"the checkpoint in {job.out} is past epoch {job.epochs} already; raise --epochs")
+
+
+def _mismatch(flag: str, job: Job, before: Job, detail: str = "") -> InputError:
+    return InputError(
+        f"cannot resume {job.out} with a different {flag}: {option(flag)} is {getattr(job, flag)}, and the "
+        f"checkpoint is of {getattr(before, flag)}{f' ({detail})' if detail else ''}; use another --out"
+    )

@@ -1,0 +1,70 @@
+"""What a job leaves to read: summary.json, the closing tables, and advice if workers waited."""
+
+from pathlib import Path
+from typing import Any
+
+import idl
+from psserver import stopwatch
+from psserver.client.status import Status
+from psserver.description import Description
+from psserver.job import Job
+
+_TOO_MUCH_WAITING = 0.2
+
+
+def document(status: idl.Status, description: Description, scores: dict[str, float | None]) -> dict[str, Any]:
+    fields = Status.of(status).as_json()
+    del fields["state"]
+    settings = {"job": description.job.given(), "optimizer": vars(description.optimizer)}
+    return {**scores, **fields, "advice": advice(status, description.job), **settings}
+
+
+def tables(status: idl.Status) -> str:
+    workers = [
+        stopwatch.table(f"{worker.name} ({worker.totals.samples_applied:,} samples)", worker.report.stopwatch)
+        for worker in status.workers
+        if worker.report and worker.device
+    ]
+    return "\n".join([*workers, stopwatch.table("ps", status.stopwatch)])
+
+
+def closing_lines(summary: dict[str, Any], folder: Path) -> list[str]:
+    samples, seconds = summary["samples_applied"], summary["train_seconds"]
+    rate = f" ({samples / seconds:,.0f} samples/s)" if seconds else ""
+    scores = [
+        f"{name.replace('_', ' ')} {summary[name]:.4f}"
+        for name in ("test_accuracy", "test_loss")
+        if summary[name] is not None
+    ]
+    lines = [
+        f"applied {samples:,} samples in {seconds:.1f} s{rate}, mean staleness {summary['mean_staleness']:.1f}",
+        summary["advice"],
+        f"wrote model.keras and summary.json to {folder}",
+        ", ".join(scores),
+    ]
+    return [line for line in lines if line]
+
+
+def advice(status: idl.Status, job: Job) -> str | None:
+    seconds = dict.fromkeys(("data", "compute", "wait", "encode", "decode", "upload", "download"), 0.0)
+    for worker in status.workers:
+        for phase, timing in worker.report.stopwatch.items() if worker.report else ():
+            if phase in seconds:
+                seconds[phase] += timing.total
+    working = seconds["data"] + seconds["compute"]
+    if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= _TOO_MUCH_WAITING:
+        return None
+    return f"workers waited for {share:.0%} of their time; try {_remedy(job, seconds)}"
+
+
+def _remedy(job: Job, seconds: dict[str, float]) -> str:
+    if job.mode == "sync":
+        return "--mode bounded, in which fast workers do not wait for slow ones"
+    if job.blocking:
+        return "--no-blocking, so that uploads overlap the next step"
+    if job.prefetch == "off":
+        return "--prefetch timed, so that downloads overlap the step"
+    transfer, coding = seconds["upload"] + seconds["download"], seconds["encode"] + seconds["decode"]
+    if job.codec != "topk" and transfer > 4 * max(coding, seconds["compute"] / 4):
+        return "--codec topk, which sends far fewer bytes"
+    return f"--local-steps {4 * (job.local_steps or 1)}, which exchanges weights less often"

@@ -1,0 +1,104 @@
+"""Times the phases of a step in bounded memory. Any thread may use one stopwatch.
+
+`wait` is the time for which the step stood still. Another phase that talks to the ps is
+*hidden* for as long as it ran outside any `wait`.
+"""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import idl
+from psserver.phases import PHASES
+
+_HIDEABLE = ("encode", "upload", "download", "decode")
+_BUCKETS_PER_DOUBLING = 16  # so a percentile is within 2.2%
+
+
+class _Phase:
+    def __init__(self) -> None:
+        self.total = self.hidden = 0.0
+        self.buckets: Counter[int] = Counter()
+
+    def percentile(self, share: float) -> float:
+        rank = share * self.buckets.total()
+        for bucket, count in sorted(self.buckets.items()):
+            rank -= count
+            if rank <= 0:
+                return float(2 ** (bucket / _BUCKETS_PER_DOUBLING))
+        return 0.0
+
+
+class Stopwatch:
+    def __init__(self, clock: Callable[[], float] = time.monotonic, *, has_step: bool = True) -> None:
+        """A ps has no step of its own, so nothing there counts as hidden."""
+        self._clock = clock
+        self._has_step = has_step
+        self._lock = threading.Lock()
+        self._phases = {name: _Phase() for name in PHASES}
+        # Seconds waited in the past, and when the current wait began. One tuple, read without the lock.
+        self._waited: tuple[float, float | None] = (0.0, None)
+
+    def record(self, phase: str, seconds: float, hidden: float = 0.0) -> None:
+        bucket = round(math.log2(max(seconds, 1e-7)) * _BUCKETS_PER_DOUBLING)
+        with self._lock:
+            entry = self._phases[phase]
+            entry.total += seconds
+            entry.hidden += hidden
+            entry.buckets[bucket] += 1
+
+    def start(self) -> tuple[float, float]:
+        """A mark for `stop`, for a phase that no `with` block can enclose."""
+        now = self._clock()
+        waited, since = self._waited
+        return now, waited if since is None else waited + now - since
+
+    def stop(self, phase: str, mark: tuple[float, float]) -> None:
+        now, waited = self.start()
+        seconds = now - mark[0]
+        hides = self._has_step and phase in _HIDEABLE
+        self.record(phase, seconds, max(0.0, seconds - (waited - mark[1])) if hides else 0.0)
+
+    @contextmanager
+    def measure(self, phase: str) -> Iterator[None]:
+        mark = self.start()
+        yield
+        self.stop(phase, mark)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The step stands still. Only the thread that runs the step calls this."""
+        began, waited = self.start()
+        self._waited = (waited, began)
+        try:
+            yield
+        finally:
+            seconds = self._clock() - began
+            self._waited = (waited + seconds, None)
+            self.record("wait", seconds)
+
+    def timings(self) -> dict[str, idl.Timing]:
+        with self._lock:
+            return {
+                name: idl.Timing(
+                    count=phase.buckets.total(),
+                    total=phase.total,
+                    hidden=phase.hidden,
+                    p50=phase.percentile(0.5),
+                    p99=phase.percentile(0.99),
+                )
+                for name, phase in self._phases.items()
+            }
+
+
+def table(title: str, timings: dict[str, idl.Timing]) -> str:
+    lines = [title, f"  {'phase':<9}{'count':>8}{'total s':>10}{'hidden s':>10}{'p50 ms':>10}{'p99 ms':>10}"]
+    for name in PHASES:
+        if (t := timings.get(name)) is not None:
+            lines.append(
+                f"  {name:<9}{t.count:>8}{t.total:>10.2f}{t.hidden:>10.2f}{t.p50 * 1e3:>10.2f}{t.p99 * 1e3:>10.2f}"
+            )
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""The one rule behind all modes: K gradients make a step, and none is more than S versions stale."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gate:
+    gradients: int = 1
+    max_staleness: int | None = None
+
+    @classmethod
+    def for_mode(cls, mode: str, workers: int, max_staleness: int) -> "Gate":
+        return {"async": cls(), "bounded": cls(1, max_staleness), "sync": cls(workers, 0)}[mode]
+
+    @property
+    def slots(self) -> int | None:
+        """How many leases may be open at once. With more, some would be certain to come back too stale."""
+        return None if self.max_staleness is None else self.gradients * (self.max_staleness + 1)
+
+    def refusal(self, staleness: int | None) -> str | None:
+        """Staleness is None for a gradient from before a restart, which steps cannot measure."""
+        if self.max_staleness is None:
+            return None
+        if staleness is None:
+            return "it was computed before the ps restarted"
+        if staleness > self.max_staleness:
+            return f"it is {staleness} versions stale, and the bound is {self.max_staleness}"
+        return None

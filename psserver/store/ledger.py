@@ -1,0 +1,69 @@
+"""Which of a job's samples are applied, out on lease, or still to hand out.
+
+Positions count across epochs: position p is place `p % samples` in epoch `p // samples`.
+Invariant: each position below the cursor is applied, open or returned, and only one of them.
+"""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Part = tuple[int, int]  # start and stop, within one epoch
+
+
+@dataclass(frozen=True)
+class Plan:
+    samples: int
+    epochs: int
+    lease_samples: int
+
+    @property
+    def total(self) -> int:
+        return self.samples * self.epochs
+
+
+class Ledger:
+    def __init__(self, plan: Plan, cursor: int = 0, unapplied: Iterable[Part] = ()) -> None:
+        self.plan = plan
+        self.cursor = cursor
+        self.open: set[Part] = set()
+        self._returned = sorted(unapplied)
+
+    @property
+    def finished(self) -> bool:
+        return not self.open and self.next_start() is None
+
+    def next_start(self) -> int | None:
+        if self._returned:
+            return self._returned[0][0]
+        return self.cursor if self.cursor < self.plan.total else None
+
+    def next_is_in_epoch_of_open(self) -> bool:
+        """Whether there is a part to take that may share a step with those that are open."""
+        start, samples = self.next_start(), self.plan.samples
+        return start is not None and all(other // samples == start // samples for other, _ in self.open)
+
+    def take(self) -> Part:
+        if self._returned:
+            start, end = heapq.heappop(self._returned)
+            # A resumed job may have a smaller batch than the one that left this part.
+            stop = min(end, start + self.plan.lease_samples)
+            if stop < end:
+                heapq.heappush(self._returned, (stop, end))
+        else:
+            start = self.cursor
+            end_of_epoch = (start // self.plan.samples + 1) * self.plan.samples
+            stop = self.cursor = min(end_of_epoch, start + self.plan.lease_samples)
+        self.open.add((start, stop))
+        return start, stop
+
+    def give_back(self, part: Part) -> None:
+        self.open.remove(part)
+        heapq.heappush(self._returned, part)
+
+    def commit(self, part: Part) -> None:
+        self.open.remove(part)
+
+    def unapplied(self) -> list[Part]:
+        """The parts below the cursor that a restored ledger must hand out again."""
+        return sorted([*self.open, *self._returned])

@@ -1,0 +1,104 @@
+"""Keras's optimizers in NumPy, one cache-sized block at a time.
+
+A rule overwrites the gradient with the change to the weights, and updates its slots in place.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from psserver.layout import Array
+
+_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str = "sgd"
+    learning_rate: float = 0.01
+    momentum: float = 0.0  # Adam's beta1
+    nesterov: bool = False
+    beta2: float = 0.999
+    epsilon: float = 1e-7
+    weight_decay: float = 0.0
+    initial_accumulator: float = 0.1
+
+    def new_slots(self, weights: Array) -> list[Array]:
+        fill = self.initial_accumulator if self.name == "adagrad" else 0
+        return [np.full(weights.size, fill, weights.dtype) for _ in range(RULES[self.name].slots)]
+
+    def step(self, weights: Array, gradient: Array, slots: Sequence[Array], rate: float, count: int) -> None:
+        """Overwrite `gradient` with the new weights. `count` is 1 at a tensor's first step."""
+        rule = RULES[self.name].apply
+        weights, gradient = weights.reshape(-1), gradient.reshape(-1)
+        scratch = np.empty(min(_BLOCK, len(weights)), weights.dtype)
+        for start in range(0, len(weights), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            w, g = weights[block], gradient[block]
+            rule(self, g, [slot[block] for slot in slots], scratch[: len(g)], rate, count)
+            if self.weight_decay:
+                g -= np.multiply(w, self.weight_decay * rate, out=scratch[: len(g)])
+            g += w
+
+
+def _sgd(_: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    g *= -rate
+
+
+def _momentum(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    (m,) = slots
+    g *= -rate
+    _decay(m, o.momentum, count)
+    m += g
+    if o.nesterov:
+        g += np.multiply(m, o.momentum, out=scratch)
+    else:
+        g[:] = m
+
+
+def _adam(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    m, v = slots
+    np.square(g, out=scratch)
+    scratch *= 1 - o.beta2
+    _decay(v, o.beta2, count)
+    v += scratch
+    g *= 1 - o.momentum
+    _decay(m, o.momentum, count)
+    m += g
+    np.sqrt(v, out=scratch)
+    scratch += o.epsilon
+    # Keras folds both bias corrections into the rate.
+    np.multiply(m, -rate * math.sqrt(1 - o.beta2**count) / (1 - o.momentum**count), out=g)
+    g /= scratch
+
+
+def _adagrad(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    (total,) = slots
+    total += np.square(g, out=scratch)
+    np.sqrt(np.add(total, o.epsilon, out=scratch), out=scratch)  # Keras has epsilon inside the root
+    g *= -rate
+    g /= scratch
+
+
+def _decay(slot: Array, factor: float, count: int) -> None:
+    slot *= factor
+    if count % 64 == 0:
+        # The slot of a dead unit decays into denormals and sticks there, and those are slow on many CPUs.
+        slot *= np.abs(slot) > 1e-30
+
+
+class Rule(NamedTuple):
+    apply: Callable[[Optimizer, Array, list[Array], Array, float, int], None]
+    slots: int
+
+
+RULES = {
+    "sgd": Rule(_sgd, 0),
+    "momentum": Rule(_momentum, 1),
+    "adam": Rule(_adam, 2),
+    "adamw": Rule(_adam, 2),
+    "adagrad": Rule(_adagrad, 1),
+}

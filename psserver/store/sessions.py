@@ -1,0 +1,108 @@
+"""What the ps remembers about each client.
+
+A session outlives its connections, its own expiry and, through a checkpoint, the ps:
+its last receipt is what makes a retry harmless.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import idl
+from idl.plain import from_plain, to_plain
+from psserver import limits
+from psserver.errors import InputError, PSError
+from psserver.phases import PHASES
+
+ACTIVE, LEFT, LOST = "active", "left", "lost"
+
+
+@dataclass
+class Session:
+    id: str
+    status: idl.WorkerStatus
+    sequence: int = 0
+    receipt: idl.Receipt | None = None
+    leases: list[idl.Lease] = field(default_factory=list)
+    heard_at: float = 0.0
+    progress_at: float = 0.0
+    missed_deadlines: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.status.name
+
+    @property
+    def active(self) -> bool:
+        return self.status.state == ACTIVE
+
+    def take_report(self, report: idl.Report | None) -> None:
+        """Only known phases with real figures are kept, since reports reach JSON and checkpoints."""
+        if report is not None:
+            timings = report.stopwatch.items()
+            report.stopwatch = {
+                name: timing
+                for name, timing in timings
+                if name in PHASES and all(map(math.isfinite, vars(timing).values()))
+            }
+            self.status.report = report
+
+    def save(self) -> dict[str, Any]:
+        # A gathered upload is not in the weights, so after a restore its retry must count as new.
+        settled = self.receipt is not None and self.receipt.outcome != idl.Outcome.GATHERED
+        return {
+            "id": self.id,
+            "status": to_plain(self.status),
+            "sequence": self.sequence if settled else max(0, self.sequence - 1),
+            "receipt": to_plain(self.receipt) if settled else None,
+        }
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Session":
+        status = from_plain(idl.WorkerStatus, saved["status"])
+        if status.state == ACTIVE:
+            status.state = LOST
+        receipt = saved["receipt"] and from_plain(idl.Receipt, saved["receipt"])
+        return cls(saved["id"], status, saved["sequence"], receipt)
+
+
+class Sessions(dict[str, Session]):
+    """By id, oldest first."""
+
+    def find(self, session_id: str) -> Session:
+        if session_id not in self:
+            raise PSError("the ps does not know this session; join first", idl.ErrorCode.NO_SESSION)
+        return self[session_id]
+
+    def add(self, session_id: str, name: str, device: str) -> Session:
+        if session_id in self:
+            return self[session_id]
+        if not session_id or max(map(len, (session_id, name, device))) > limits.NAME_CHARACTERS:
+            raise InputError(f"a session's id, name and device have 1 to {limits.NAME_CHARACTERS} characters")
+        if len(self) >= limits.SESSIONS:
+            self._forget_one()
+        status = idl.WorkerStatus(
+            name=_printable(name or session_id[:8]),
+            device=_printable(device),
+            state=LOST,
+            totals=idl.Totals(),
+        )
+        self[session_id] = Session(session_id, status)
+        return self[session_id]
+
+    def active(self) -> list[Session]:
+        return [session for session in self.values() if session.active]
+
+    def _forget_one(self) -> None:
+        # One that said goodbye will never retry; a lost one might.
+        for state in (LEFT, LOST):
+            for session in self.values():
+                if session.status.state == state:
+                    del self[session.id]
+                    return
+        raise PSError(f"the ps has {limits.SESSIONS} active sessions, its limit", idl.ErrorCode.BUSY)
+
+
+def _printable(text: str) -> str:
+    """Names reach logs and terminals, where a control character could forge a line."""
+    return "".join(character if character.isprintable() else "?" for character in text)

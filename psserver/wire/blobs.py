@@ -1,0 +1,107 @@
+"""Turns tensors into the sections of a blob, and a received blob back into tensors."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import idl
+from psserver.errors import PSError
+from psserver.layout import Array, Layout, Tensor
+from psserver.wire import buffers, pieces
+from psserver.wire.codecs import CODECS, LOSSY, TopK
+from psserver.wire.planes import SectionReader, SectionWriter
+
+
+class Encoded(NamedTuple):
+    section: idl.Section
+    chunks: list[memoryview]
+
+    def joined(self) -> Array:
+        return np.frombuffer(self.chunks[0] if len(self.chunks) == 1 else b"".join(self.chunks), np.uint8)
+
+
+def codec_for(tensor: Tensor, wanted: int) -> int:
+    """Statistics, integers and frozen tensors always travel exactly."""
+    if tensor.nbytes == 0:
+        return idl.Codec.RAW
+    return idl.Codec.LOSSLESS if wanted in LOSSY and not tensor.tolerates_loss else wanted
+
+
+def encode(position: int, values: Array, codec: int, steps: int = 1) -> Encoded:
+    """A raw section shares the memory of `values`. A top-k section may stand for several `steps`."""
+    if codec == idl.Codec.RAW:
+        chunks = [buffers.bytes_of(values)]
+    else:
+        writer = SectionWriter()
+        (TopK(steps) if codec == idl.Codec.TOPK else CODECS[codec]).write(values.ravel(), writer)
+        chunks = writer.seal()
+    return Encoded(idl.Section(tensor=position, size=sum(map(len, chunks)), codec=codec), chunks)
+
+
+def read_into(out: Array, codec: int, data: Array) -> None:
+    reader = SectionReader(data)
+    CODECS[codec].read(reader, out.reshape(-1))
+    reader.finish()
+
+
+def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[idl.Piece]]:
+    """The blob, and its other pieces: those to fetch after a reply, or to stage before a call."""
+    others = pieces.split(chunk for item in encoded for chunk in item.chunks)
+    piece = others.popleft() if reply else others.pop()
+    return idl.Blob(sections=[item.section for item in encoded], piece=piece), others
+
+
+def largest_size(layout: Layout) -> int:
+    """No codec's blob for this layout is larger."""
+    return layout.nbytes + layout.nbytes // 64 + 2048 * len(layout)
+
+
+def decode(
+    layout: Layout, sections: Sequence[idl.Section], data: Array, base: Sequence[Array] | None = None
+) -> dict[int, Array]:
+    """Writable arrays by position; they take over `data`. Top-k adds to `base`, or else to zero."""
+    _check(layout, sections, len(data), repeats=base is not None)
+    coded = {section.tensor for section in sections if section.codec != idl.Codec.RAW}
+    space = buffers.allocate(sum(_padded(layout[position]) for position in coded))
+    arrays: dict[int, Array] = {}
+    for section in sections:
+        position, tensor = section.tensor, layout[section.tensor]
+        content, data = data[: section.size], data[section.size :]
+        if section.codec == idl.Codec.RAW:
+            array = content.view(tensor.dtype).reshape(tensor.shape)
+            arrays[position] = array if array.flags.aligned else array.copy()
+            continue
+        if position not in arrays:
+            arrays[position] = space[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+            space = space[_padded(tensor) :]
+            if section.codec == idl.Codec.TOPK:
+                arrays[position][...] = 0 if base is None else base[position]
+        try:
+            read_into(arrays[position], section.codec, content)
+        except PSError as error:
+            raise PSError(f"the blob of tensor {tensor.name!r} is corrupt: {error}") from None
+    return arrays
+
+
+def _padded(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % 64
+
+
+def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeats: bool) -> None:
+    seen = set()
+    for section in sections:
+        tensor = layout.at(section.tensor)
+        if section.tensor in seen and not (repeats and section.codec == idl.Codec.TOPK):
+            raise PSError(f"the blob has tensor {tensor.name!r} twice")
+        seen.add(section.tensor)
+        if section.codec in LOSSY and not tensor.tolerates_loss:
+            raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}, which no lossy codec may carry")
+        if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):
+            raise PSError(
+                f"tensor {tensor.name!r} has {section.size:,} bytes, "
+                f"expected {tensor.nbytes:,} for {tensor.dtype} {tensor.shape}"
+            )
+    if (declared := sum(section.size for section in sections)) != size:
+        raise PSError(f"the blob has {size:,} bytes, but its sections add up to {declared:,}")

@@ -1,0 +1,205 @@
+"""Thrift's binary protocol over `Frames`.
+
+thriftpy2 parses the IDL and writes messages. Its readers trust every length, count and type
+code, so the walk that has to check them against the frame also builds the result.
+"""
+
+import functools
+import struct
+from typing import Any, NamedTuple
+
+from thriftpy2.protocol import binary
+from thriftpy2.thrift import TType
+
+import idl
+from psserver import limits
+from psserver.errors import PSError
+from psserver.wire.frames import Frames
+from psserver.wire.pieces import Assembly
+
+_I8, _I16, _I32, _I64 = (struct.Struct(f"!{code}") for code in "bhiq")
+_LIST, _MAP = struct.Struct("!bi"), struct.Struct("!bbi")
+_SCALARS = {
+    TType.BOOL: struct.Struct("!?"),
+    TType.BYTE: _I8,
+    TType.I16: _I16,
+    TType.I32: _I32,
+    TType.I64: _I64,
+    TType.DOUBLE: struct.Struct("!d"),
+}
+_UUID = 16  # a type code of newer Apache libraries, skipped as 16 bytes
+_COPY_BELOW = 4096
+
+
+class Header(NamedTuple):
+    name: str
+    kind: int
+    sequence: int
+
+
+class _Gather:
+    """A thriftpy2 transport that keeps large values by reference."""
+
+    def __init__(self) -> None:
+        self.buffers: list[memoryview] = []
+        self.small = bytearray()
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) < _COPY_BELOW:
+            self.small += data
+        else:
+            self.buffers += (memoryview(self.small), memoryview(data))
+            self.small = bytearray()
+
+
+def serialize(header: Header, body: object) -> list[memoryview]:
+    out = _Gather()
+    binary.write_message_begin(out, *header)  # type: ignore[no-untyped-call]
+    binary.write_val(out, TType.STRUCT, body)
+    return [*out.buffers, memoryview(out.small)]
+
+
+class _Field(NamedTuple):
+    name: str
+    kind: int
+    detail: Any
+
+
+def _pair(spec: Any) -> tuple[int, Any]:
+    return spec if isinstance(spec, tuple) else (spec, None)
+
+
+def _wire_type(kind: int) -> int:
+    return TType.STRING if kind == TType.BINARY else kind
+
+
+@functools.cache
+def _fields(cls: Any) -> tuple[dict[int, _Field], list[str]]:
+    specs = cls.thrift_spec.items()
+    fields = {number: _Field(s[1], s[0], s[2] if len(s) == 4 else None) for number, s in specs}
+    return fields, [spec[1] for _, spec in specs if spec[-1]]
+
+
+class Reader:
+    """Reads the message in the current frame. A `Piece` comes back empty: its bytes are in the assembly."""
+
+    def __init__(self, frames: Frames, assembly: Assembly) -> None:
+        self._frames = frames
+        self._assembly = assembly
+        self._values_left = limits.MESSAGE_VALUES
+        self._text_left = limits.MESSAGE_TEXT_BYTES
+
+    def header(self) -> Header:
+        (word,) = self._frames.unpack(_I32)
+        if word & binary.VERSION_MASK != binary.VERSION_1:
+            raise PSError("this is not Thrift's strict binary protocol")
+        return Header(self._text(), word & binary.TYPE_MASK, self._frames.unpack(_I32)[0])
+
+    def body(self, cls: Any) -> Any:
+        body = self._struct(cls, 1)
+        if self._frames.left:
+            raise PSError(f"{self._frames.left:,} stray bytes follow the message")
+        return body
+
+    def _struct(self, cls: Any, depth: int) -> Any:
+        fields, required = _fields(cls)
+        result, unpack = cls(), self._frames.unpack
+        while kind := unpack(_I8)[0]:
+            self._count(1)
+            field = fields.get(unpack(_I16)[0])
+            if field is None:
+                self._skip(kind, depth)
+            elif kind != _wire_type(field.kind):
+                raise PSError(f"{cls.__name__}.{field.name} has Thrift type {kind}, expected {field.kind}")
+            elif cls is idl.Piece and field.name == "chunks":
+                self._land(result)
+            else:
+                setattr(result, field.name, self._value(field.kind, field.detail, depth))
+        for name in required:
+            if getattr(result, name) is None:
+                raise PSError(f"{cls.__name__}.{name} is required")
+        return result
+
+    def _value(self, kind: int, detail: Any, depth: int) -> Any:
+        if kind in _SCALARS:
+            (value,) = self._frames.unpack(_SCALARS[kind])
+            if detail is not None and value not in detail._VALUES_TO_NAMES:
+                raise PSError(f"{value} is not a {detail.__name__}")
+            return value
+        if kind == TType.STRUCT:
+            return self._struct(detail, depth + 1)
+        if kind == TType.STRING:
+            return self._text()
+        if kind == TType.BINARY:
+            data = self._assembly.allocate(self._size()).data
+            self._frames.fill(data)
+            return data
+        if kind == TType.LIST:
+            item = _pair(detail)
+            return [self._value(*item, depth + 1) for _ in self._items(_LIST, item[0])]
+        key, item = map(_pair, detail)
+        entries = self._items(_MAP, key[0], item[0])
+        return {self._value(*key, depth + 1): self._value(*item, depth + 1) for _ in entries}
+
+    def _land(self, piece: idl.Piece) -> None:
+        self._assembly.begin_piece(piece.total, piece.offset)
+        for _ in self._items(_LIST, TType.BINARY):
+            self._frames.fill(self._assembly.space(self._size()))
+        piece.chunks = []
+
+    def _items(self, layout: struct.Struct, *expected: int) -> range:
+        *kinds, count = self._frames.unpack(layout)
+        if count and kinds != [_wire_type(kind) for kind in expected]:
+            raise PSError(f"a container holds Thrift type {kinds[-1]}, expected {expected[-1]}")
+        return self._elements(count)
+
+    def _elements(self, count: int) -> range:
+        self._frames.check_size(count)  # every element takes a byte or more
+        self._count(count)
+        return range(count)
+
+    def _size(self) -> int:
+        size: int = self._frames.unpack(_I32)[0]
+        self._frames.check_size(size)
+        return size
+
+    def _text(self) -> str:
+        size = self._size()
+        self._text_left -= size
+        if self._text_left < 0:
+            raise PSError(f"a message has over {limits.MESSAGE_TEXT_BYTES:,} bytes of text", idl.ErrorCode.LIMIT)
+        data = bytearray(size)
+        self._frames.fill(memoryview(data))
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            raise PSError("a string is not UTF-8") from None
+
+    def _count(self, values: int) -> None:
+        self._values_left -= values
+        if self._values_left < 0:
+            raise PSError(f"a message has over {limits.MESSAGE_VALUES:,} values", idl.ErrorCode.LIMIT)
+
+    def _skip(self, kind: int, depth: int) -> None:
+        """Pass over a field from a newer peer. Only these can nest without end: the IDL does not recurse."""
+        if depth > limits.NESTING:
+            raise PSError(f"a message nests deeper than {limits.NESTING}", idl.ErrorCode.LIMIT)
+        frames = self._frames
+        if kind in _SCALARS:
+            frames.skip(_SCALARS[kind].size)
+        elif kind == _UUID:
+            frames.skip(16)
+        elif kind == TType.STRING:
+            frames.skip(self._size())
+        elif kind == TType.STRUCT:
+            while inner := frames.unpack(_I8)[0]:
+                self._count(1)
+                frames.skip(_I16.size)
+                self._skip(inner, depth + 1)
+        elif kind in (TType.LIST, TType.SET, TType.MAP):
+            *kinds, count = frames.unpack(_MAP if kind == TType.MAP else _LIST)
+            for _ in self._elements(count):
+                for inner in kinds:
+                    self._skip(inner, depth + 1)
+        else:
+            raise PSError(f"{kind} is not a Thrift type that holds a value")

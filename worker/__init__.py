@@ -1,0 +1,1 @@
+"""worker-daemon: trains a Keras model on the data that a ps leases to it."""

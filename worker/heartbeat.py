@@ -1,0 +1,28 @@
+"""Tells the ps that this process is alive, however long a step takes, and carries its stopwatch."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import idl
+from psserver.client.session import Session
+from psserver.errors import PSError
+
+
+@contextlib.contextmanager
+def beating(session: Session, report: Callable[[], idl.Report], timeout: float) -> Iterator[None]:
+    channel, stopped = session.open_channel(), threading.Event()
+
+    def beat() -> None:
+        while True:
+            # The training loop meets the same trouble, and is the one to report it.
+            with contextlib.suppress(PSError):
+                channel.run(lambda c: c.call("heartbeat", session=session.id, report=report()), patience=0)
+            if stopped.wait(min(1.0, timeout / 5)):
+                return
+
+    threading.Thread(target=beat, name="psserver-heartbeat", daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()

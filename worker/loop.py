@@ -1,0 +1,102 @@
+"""The training loop: take a lease and weights, compute, and upload while the next step computes."""
+
+import logging
+import math
+from collections import deque
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+import idl
+from psserver.client.prefetch import Prefetcher
+from psserver.client.session import Outgoing, Session
+from psserver.errors import PSError
+from psserver.job import Job
+
+if TYPE_CHECKING:
+    from worker.trainer import Batch, Trainer
+
+log = logging.getLogger("psserver.worker")
+
+
+class Loop:
+    def __init__(self, session: Session, prefetcher: Prefetcher, trainer: "Trainer", job: Job) -> None:
+        self._session, self._prefetcher, self._trainer, self._job = session, prefetcher, trainer, job
+        self._blocking = job.blocking or job.mode == "sync"
+        # One lease is computed while the upload of the one before is still in flight.
+        self._wanted = 1 if self._blocking else 2
+        self._leases: deque[idl.Lease] = deque()
+        self._last_taken = (0, 0)
+        self._in_flight: Future[idl.Receipt] | None = None
+        self._refused = False
+        self.state = idl.JobState.TRAINING
+
+    def run(self) -> None:
+        stopwatch = self._session.stopwatch
+        self._await_lease()  # waiting for other workers to start is not the network's doing
+        while self._leases:
+            lease = self._leases.popleft()
+            self._last_taken = lease.generation, lease.id
+            with stopwatch.waiting():
+                snapshot = self._prefetcher.next(fresh=self._refused)
+            self._refused = False
+            with stopwatch.measure("data"):
+                batches = self._batches(lease)
+            with stopwatch.measure("compute"):
+                loss, arrays = self._trainer.train(list(snapshot.values()), batches, lease.learning_rate)
+            if not math.isfinite(loss):
+                raise PSError(
+                    f"training diverged: the loss is {loss} at step {snapshot.version.step}; lower --learning-rate"
+                )
+            outgoing = Outgoing(
+                arrays,
+                idl.Kind.GRADIENT if self._job.local_steps == 1 else idl.Kind.DELTA,
+                base=snapshot.version,
+                steps=len(batches),
+                scale=lease.delta_scale,
+                loss=loss,
+                lease=lease,
+                want_leases=self._wanted,
+            )
+            with stopwatch.waiting():
+                self._send(outgoing)
+                self._await_lease()
+
+    def _batches(self, lease: idl.Lease) -> "list[Batch]":
+        size, seed = self._job.batch_size, self._job.seed
+        assert size is not None and seed is not None
+        part = self._trainer.data.leased(lease.start, lease.stop, seed)
+        return [self._trainer.batch(part.x[i : i + size], part.y[i : i + size]) for i in range(0, len(part), size)]
+
+    def _send(self, outgoing: Outgoing) -> None:
+        self._settle()
+        # Never `until_applied`: in sync mode, the step may be waiting for this worker's next gradient.
+        if self._blocking:
+            self._take(self._session.upload(outgoing, until_applied=False))
+        else:
+            self._in_flight = self._session.in_background(lambda: self._session.upload(outgoing, until_applied=False))
+
+    def _settle(self) -> None:
+        if self._in_flight is not None:
+            in_flight, self._in_flight = self._in_flight, None
+            self._take(in_flight.result())
+
+    def _take(self, receipt: idl.Receipt) -> None:
+        if receipt.outcome == idl.Outcome.REFUSED:
+            self._refused = True
+            log.debug("the ps refused an upload: %s", receipt.reason)
+        if receipt.grant is not None:
+            self._accept(receipt.grant)
+
+    def _accept(self, grant: idl.Grant) -> None:
+        """A grant lists all that the session holds, so it also withdraws leases that have expired."""
+        self.state = grant.state
+        leases = grant.leases if grant.state == idl.JobState.TRAINING else []
+        generation, number = self._last_taken
+        self._leases = deque(lease for lease in leases if lease.generation != generation or lease.id > number)
+
+    def _await_lease(self) -> None:
+        """Returns with a lease to compute, or with none when the job is over."""
+        if not self._leases:
+            self._settle()
+        while not self._leases and self.state == idl.JobState.TRAINING:
+            self._accept(self._session.main.call("claim", session=self._session.id, want_leases=self._wanted))
