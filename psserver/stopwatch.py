@@ -62,11 +62,8 @@ class Stopwatch:
         hides = self._has_step and phase in _HIDEABLE
         self.record(phase, seconds, max(0.0, seconds - (waited - mark[1])) if hides else 0.0)
 
-    @contextmanager
-    def measure(self, phase: str) -> Iterator[None]:
-        mark = self.start()
-        yield
-        self.stop(phase, mark)
+    def measure(self, phase: str) -> "_Measurement":
+        return _Measurement(self, phase)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -92,6 +89,21 @@ class Stopwatch:
                 )
                 for name, phase in self._phases.items()
             }
+
+
+class _Measurement:
+    """A class, since a generator would double the cost on the path of every call."""
+
+    __slots__ = ("_mark", "_phase", "_stopwatch")
+
+    def __init__(self, stopwatch: Stopwatch, phase: str) -> None:
+        self._stopwatch, self._phase = stopwatch, phase
+
+    def __enter__(self) -> None:
+        self._mark = self._stopwatch.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._stopwatch.stop(self._phase, self._mark)
 
 
 def table(title: str, timings: dict[str, idl.Timing]) -> str:

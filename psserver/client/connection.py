@@ -83,7 +83,7 @@ class Connection:
         header = messages.Header(f"{service}:{method}", TMessageType.CALL, self._sequence)
         try:
             data = messages.serialize(header, getattr(getattr(idl, service), f"{method}_args")(**arguments))
-        except (struct.error, TypeError, UnicodeError) as error:
+        except (struct.error, TypeError, UnicodeError, AttributeError) as error:
             raise InputError(f"an argument of {method} does not fit its type: {error}") from None
         self._frames.send(data)
         return _Sent(method, self._sequence)

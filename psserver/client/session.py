@@ -4,14 +4,12 @@
 """
 
 import contextlib
-import dataclasses
 import os
 import secrets
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import idl
@@ -29,8 +27,7 @@ T = TypeVar("T")
 _QUEUED = 4  # background calls; one more waits, so a fast producer cannot fill the memory
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(NamedTuple):
     """An upload before it is encoded. Its arrays must not change until it is answered."""
 
     arrays: Mapping[int, Array]
@@ -148,8 +145,8 @@ class Session:
                 encoded, residuals = self._encoder.encode(layout, outgoing.arrays, outgoing.kind)
                 blob, staged = blobs.pack(encoded, reply=False)
             self._sequence += 1
-            fields = {field.name: getattr(outgoing, field.name) for field in dataclasses.fields(outgoing)[1:]}
-            fields["base"] = outgoing.base and outgoing.base.message()
+            fields = outgoing._asdict() | {"base": outgoing.base and outgoing.base.message()}
+            del fields["arrays"]
             upload = idl.Upload(sequence=self._sequence, blob=blob, **fields)
 
             def send(connection: Connection) -> tuple[idl.Receipt, Received | None]:

@@ -5,6 +5,7 @@ A published array never changes: new weights are written over the update that le
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import idl
 from psserver.layout import Array, Layout, Version
@@ -14,8 +15,7 @@ from psserver.store.update import Update
 _VALUE = 0  # beside the kinds of upload: the new value of an averaged tensor
 
 
-@dataclass(frozen=True)
-class Published:
+class Published(NamedTuple):
     """One immutable version of the weights. Readers need no lock."""
 
     layout: Layout

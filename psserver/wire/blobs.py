@@ -64,7 +64,7 @@ def decode(
     """Writable arrays by position; they take over `data`. Top-k adds to `base`, or else to zero."""
     _check(layout, sections, len(data), repeats=base is not None)
     coded = {section.tensor for section in sections if section.codec != idl.Codec.RAW}
-    space = buffers.allocate(sum(_padded(layout[position]) for position in coded))
+    space = buffers.allocate(sum(_padded(layout[position]) for position in coded)) if coded else data
     arrays: dict[int, Array] = {}
     for section in sections:
         position, tensor = section.tensor, layout[section.tensor]

@@ -1,7 +1,8 @@
 """Thrift's binary protocol over `Frames`.
 
-thriftpy2 parses the IDL and writes messages. Its readers trust every length, count and type
-code, so the walk that has to check them against the frame also builds the result.
+thriftpy2 parses the IDL and makes the structs. Its readers trust every length, count and type
+code, so the walk that has to check them against the frame also builds the result. Its compiled
+writer copies blobs, and its Python one takes about twice as long as the one here.
 """
 
 import functools
@@ -37,32 +38,11 @@ class Header(NamedTuple):
     sequence: int
 
 
-class _Gather:
-    """A thriftpy2 transport that keeps large values by reference."""
-
-    def __init__(self) -> None:
-        self.buffers: list[memoryview] = []
-        self.small = bytearray()
-
-    def write(self, data: bytes | memoryview) -> None:
-        if len(data) < _COPY_BELOW:
-            self.small += data
-        else:
-            self.buffers += (memoryview(self.small), memoryview(data))
-            self.small = bytearray()
-
-
-def serialize(header: Header, body: object) -> list[memoryview]:
-    out = _Gather()
-    binary.write_message_begin(out, *header)  # type: ignore[no-untyped-call]
-    binary.write_val(out, TType.STRUCT, body)
-    return [*out.buffers, memoryview(out.small)]
-
-
 class _Field(NamedTuple):
     name: str
     kind: int
     detail: Any
+    prefix: bytes  # its type and id on the wire
 
 
 def _pair(spec: Any) -> tuple[int, Any]:
@@ -76,8 +56,53 @@ def _wire_type(kind: int) -> int:
 @functools.cache
 def _fields(cls: Any) -> tuple[dict[int, _Field], list[str]]:
     specs = cls.thrift_spec.items()
-    fields = {number: _Field(s[1], s[0], s[2] if len(s) == 4 else None) for number, s in specs}
+    fields = {
+        number: _Field(name, kind, detail[0] if detail else None, struct.pack("!bh", _wire_type(kind), number))
+        for number, (kind, name, *detail, _) in specs
+    }
     return fields, [spec[1] for _, spec in specs if spec[-1]]
+
+
+def serialize(header: Header, body: object) -> list[memoryview]:
+    """One frame's content. Large binary values are in it by reference."""
+    out = [bytearray(_I32.pack(binary.VERSION_1 | header.kind))]
+    _write(out, TType.STRING, None, header.name)
+    out[-1] += _I32.pack(header.sequence)
+    _write(out, TType.STRUCT, None, body)
+    return [memoryview(part) for part in out]
+
+
+def _write(out: list[Any], kind: int, detail: Any, value: Any) -> None:
+    if kind == TType.STRUCT:
+        for name, field_kind, field_detail, prefix in _fields(type(value))[0].values():
+            if (item := getattr(value, name)) is None:
+                continue
+            if field_kind in _SCALARS:
+                out[-1] += prefix + _SCALARS[field_kind].pack(item)
+            else:
+                out[-1] += prefix
+                _write(out, field_kind, field_detail, item)
+        out[-1].append(TType.STOP)
+    elif kind in _SCALARS:
+        out[-1] += _SCALARS[kind].pack(value)
+    elif kind == TType.LIST:
+        item = _pair(detail)
+        out[-1] += _LIST.pack(_wire_type(item[0]), len(value))
+        for element in value:
+            _write(out, *item, element)
+    elif kind == TType.MAP:
+        key, item = map(_pair, detail)
+        out[-1] += _MAP.pack(_wire_type(key[0]), _wire_type(item[0]), len(value))
+        for name, element in value.items():
+            _write(out, *key, name)
+            _write(out, *item, element)
+    else:
+        data = value.encode() if isinstance(value, str) else value
+        out[-1] += _I32.pack(len(data))
+        if len(data) < _COPY_BELOW:
+            out[-1] += data
+        else:
+            out += (data, bytearray())
 
 
 class Reader:

@@ -1,0 +1,117 @@
+"""What the benchmarks share: daemons as users start them, whole jobs, and slow links."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from psserver.launch.local import free_address
+from psserver.security import TOKEN_VARIABLE
+
+FASHION = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
+ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def command(name: str, *arguments: object) -> list[str]:
+    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def started(arguments: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    options.setdefault("stdout", subprocess.DEVNULL)
+    with subprocess.Popen(arguments, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def await_line(process: subprocess.Popen[str], text: str) -> str:
+    assert process.stdout is not None
+    for line in process.stdout:
+        if text in line:
+            return line
+    raise RuntimeError(f"{process.args} ended without printing {text!r}")
+
+
+@contextlib.contextmanager
+def plain_store(*flags: object) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    address = str(free_address())
+    with tempfile.TemporaryDirectory() as out:
+        arguments = ["--cluster-spec", address, "--model", "none", "--out", out, "--checkpoint-every", 1e6, *flags]
+        with started(command("ps-daemon", *arguments), stdout=subprocess.PIPE) as ps:
+            await_line(ps, "listening on")
+            yield address, ps
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The ps's address, and what goes in front of each daemon's command."""
+
+    address: str
+    ps: Sequence[str] = ()
+    worker: Sequence[str] = ()
+
+
+@contextlib.contextmanager
+def running_job(
+    flags: Sequence[object], workers: int, placement: Placement | None = None
+) -> Iterator[tuple[Path, list[subprocess.Popen[str]]]]:
+    """The job's folder and its processes, the ps first. Each worker computes on one thread."""
+    placement = placement or Placement(str(free_address()))
+    environment = os.environ | {TOKEN_VARIABLE: os.environ.setdefault(TOKEN_VARIABLE, secrets.token_hex())}
+    spec = ("--cluster-spec", placement.address)
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
+        ps = command("ps-daemon", *spec, "--exit-when-done", "--workers", workers, "--out", out, *flags)
+        processes = [stack.enter_context(started([*placement.ps, *ps], env=environment))]
+        for index in range(workers):
+            worker = command("worker-daemon", *spec, "--index", index, "--connect-timeout", 300)
+            processes.append(stack.enter_context(started([*placement.worker, *worker], env=environment | ONE_THREAD)))
+        yield Path(out), processes
+
+
+def train(flags: Sequence[object], workers: int, placement: Placement | None = None) -> dict[str, Any]:
+    """A whole job's summary."""
+    with running_job(flags, workers, placement) as (out, processes):
+        if processes[0].wait():
+            raise RuntimeError("the ps failed")
+        summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
+    summary["samples_per_second"] = summary["samples_applied"] / summary["train_seconds"]
+    return summary
+
+
+def _ip(*arguments: str) -> None:
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@contextlib.contextmanager
+def namespace() -> Iterator[str]:
+    """A network namespace that has only loopback. Needs root."""
+    name = f"psbench-{secrets.token_hex(3)}"
+    _ip("netns", "add", name)
+    try:
+        _ip("-n", name, "link", "set", "lo", "up")
+        yield name
+    finally:
+        _ip("netns", "delete", name)
+
+
+@contextlib.contextmanager
+def link(megabits: int | None) -> Iterator[Placement]:
+    """The ps in one namespace and all workers in another, sharing one link. None leaves it unshaped."""
+    with namespace() as ps, namespace() as workers:
+        _ip("-n", ps, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", workers)
+        for host, name in enumerate((ps, workers), 1):
+            _ip("-n", name, "address", "add", f"10.77.0.{host}/24", "dev", "wire")
+            _ip("-n", name, "link", "set", "wire", "up")
+            if megabits is not None:
+                shape = ["rate", f"{megabits}mbit", "burst", "128kb" if megabits <= 100 else "1mb", "latency", "50ms"]
+                _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", "tbf", *shape)
+        yield Placement("10.77.0.1:9090", ("ip", "netns", "exec", ps), ("ip", "netns", "exec", workers))
