@@ -30,7 +30,7 @@ def main() -> None:
     model.compile(keras.optimizers.Adam(schedule if args.cosine else 0.001), model.loss, metrics=["accuracy"])
     # From the first update to the last, as a job's train_seconds is: tracing is left out of both.
     ends: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
     model.fit(data.train.x, data.train.y, 64, args.epochs, verbose=0, callbacks=[clock])
     _, accuracy = model.evaluate(data.test.x, data.test.y, 256, verbose=0)
     rate = args.epochs * len(data.train) / (ends[-1] - ends[0])

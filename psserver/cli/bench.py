@@ -49,7 +49,7 @@ def bench(args: argparse.Namespace) -> None:
         )
     fastest = min(costs, key=lambda cost: cost["exchange_ms"])["codec"]
     report = {"echo": echoes, "parameters": parameters, "codecs": costs, "fastest_codec": fastest}
-    print(json.dumps(report, indent=2) if args.json else _report_text(report))
+    print(json.dumps(report, indent=2) if args.json else report_text(report))
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def _echo(connection: Connection, size: int) -> dict[str, Any]:
     }
 
 
-def _report_text(report: dict[str, Any]) -> str:
+def report_text(report: dict[str, Any]) -> str:
     echoes = [
         [
             text.size(e["bytes"]),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from psserver.cli.progress import Progress
 from psserver.client.channel import Channel, Target
+from psserver.data import load
 from psserver.errors import InputError, PSError
 from psserver.job import NO_MODEL, Job, new_run_folder
 from psserver.launch.local import LocalCluster
@@ -19,6 +20,8 @@ def run(args: argparse.Namespace) -> None:
     assert job.workers and job.out
     if job.model == NO_MODEL:
         raise InputError("--model none has nothing to train; start a plain store with ps-daemon")
+    for source in filter(None, (job.data, job.test_data)):
+        load.check_exists(source)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is respected
             signal.signal(number, signal.default_int_handler)

@@ -4,6 +4,7 @@ Every call in the protocol is safe to repeat, so a failed one is simply run agai
 """
 
 import random
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -96,7 +97,7 @@ class Channel:
             return PSError(f"{where} is still busy after {patience:g} s: {trouble}", trouble.code)
         cause = "no answer" if isinstance(trouble, BlockingIOError | TimeoutError) else first_line(trouble)
         hint = "is ps-daemon running there"
-        if isinstance(trouble, ConnectionError) and not isinstance(trouble, ConnectionRefusedError):
+        if isinstance(trouble, ConnectionError | ssl.SSLError) and not isinstance(trouble, ConnectionRefusedError):
             hint += ", and do both sides agree on TLS"
         return PSError(f"cannot reach {where} after {patience:g} s ({cause}); {hint}?", idl.ErrorCode.NOT_READY)
 

@@ -5,6 +5,7 @@ Each `next` ends one step and begins another. One fetch is in flight, on its own
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -26,8 +27,8 @@ class _Fetched(NamedTuple):
 
 
 class Prefetcher:
-    def __init__(self, session: Session, mode: str) -> None:
-        self._session, self._mode = session, mode
+    def __init__(self, session: Session, mode: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self._session, self._mode, self._clock = session, mode, clock
         self._channel = session.open_channel()
         self._lock = threading.Lock()
         self._pending: Future[_Fetched] | None = None
@@ -53,14 +54,14 @@ class Prefetcher:
             self._session.drain()
             return self._session.download()
         with self._lock:
-            step = None if self._began is None else time.monotonic() - self._began
+            step = None if self._began is None else self._clock() - self._began
             snapshot = self._collect(fresh)
             self._ticket += 1
             prefetch = idl.Prefetch(ticket=self._ticket, step_seconds=step, transfer_seconds=self._transfer)
             self._pending = Future()
             # A daemon thread, since a parked call must not keep a program from exiting.
             threading.Thread(target=self._fetch, args=(prefetch, self._pending), daemon=True).start()
-            self._began, self._last_step, self._transfer = time.monotonic(), step, None
+            self._began, self._last_step, self._transfer = self._clock(), step, None
             return snapshot
 
     def _collect(self, fresh: bool) -> Snapshot:
@@ -82,7 +83,7 @@ class Prefetcher:
 
     def _is_stale(self, fetched: _Fetched) -> bool:
         """Whether the caller has paused for far longer than its steps take."""
-        return time.monotonic() - fetched.at > _STALE_AFTER_STEPS * (self._last_step or 0) + _STALE_SLACK_SECONDS
+        return self._clock() - fetched.at > _STALE_AFTER_STEPS * (self._last_step or 0) + _STALE_SLACK_SECONDS
 
     def _fetch(self, prefetch: idl.Prefetch, result: Future[_Fetched]) -> None:
         session = self._session
@@ -96,9 +97,9 @@ class Prefetcher:
             else:
                 received, released = self._channel.run(lambda connection: self._park(connection, prefetch))
                 snapshot = session.absorb(received)
-                self._transfer = time.monotonic() - released
+                self._transfer = self._clock() - released
+            result.set_result(_Fetched(snapshot, self._clock(), len(received.data)))
             self._pushes += 1
-            result.set_result(_Fetched(snapshot, time.monotonic(), len(received.data)))
         except BaseException as error:
             result.set_exception(error)  # `next` then downloads, and meets the trouble itself
             if not isinstance(error, PSError):
@@ -112,7 +113,7 @@ class Prefetcher:
         try:
             while received is None:
                 marks.clear()
-                asked = time.monotonic()
+                asked = self._clock()
                 push, received = self._session.ask(connection, "non_blocking_download", prefetch=prefetch)
         finally:
             connection.on_reply = lambda: None

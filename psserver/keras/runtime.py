@@ -22,8 +22,7 @@ def start(device: str, index: int = 0) -> str:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     with _without_stderr() if quiet else contextlib.nullcontext():
         import tensorflow as tf
 

@@ -81,4 +81,6 @@ class ServedModel(Model):
 
     def save(self, path: Path) -> None:
         with self.blamed("to save"):
+            if self.keras.optimizer is not None and not self.keras.optimizer.built:
+                self.keras.optimizer.build(self.keras.trainable_variables)  # or every load warns of its missing slots
             self.keras.save(path)

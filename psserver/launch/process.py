@@ -80,7 +80,7 @@ class Process:
         """Why it ended, in one line."""
         status = self._child.returncode
         if status < 0:
-            return f"killed by {signal.strsignal(-status) or -status}".lower()
+            return f"killed by {next((s.name for s in signal.Signals if s == -status), -status)}"
         for line in reversed(self._last_lines):
             if ERROR_MARK in line:
                 return line.partition(ERROR_MARK)[2]

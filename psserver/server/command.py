@@ -5,7 +5,6 @@ import contextlib
 import ipaddress
 import logging
 import resource
-import socket
 import ssl
 import sys
 from pathlib import Path
@@ -81,7 +80,7 @@ def _serve(args: argparse.Namespace) -> None:
     token, address = security.find_token(spec), spec.ps[args.index]
     policy = listener.Policy(args.max_connections, args.stall_timeout, _tls(args, spec.tls_ca))
     sock = listener.bind(Address(args.bind.strip("[]") if args.bind else address.host, address.port))
-    _check_exposure(sock, token, args.insecure)
+    check_exposure(sock.getsockname()[0], token, insecure=args.insecure)
     _allow_descriptors(2 * args.max_connections + 256)
 
     job = Job.from_flags(args).over(spec.job).over(Job(workers=len(spec.workers) or None))
@@ -111,8 +110,7 @@ def _announce(prepared: Prepared) -> None:
     log.info("checkpoints and results go to %s", job.out)
 
 
-def _check_exposure(sock: socket.socket, token: str | None, insecure: bool) -> None:
-    host = sock.getsockname()[0]
+def check_exposure(host: str, token: str | None, *, insecure: bool) -> None:
     if token is None and not insecure and not ipaddress.ip_address(host).is_loopback:
         raise InputError(
             f"listening on {host} without a token would let anyone change the weights; make one with "

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from psserver import usercode
 from psserver.data import load
 from psserver.description import Description
 from psserver.errors import InputError
@@ -64,7 +65,10 @@ def _inherit(given: Job, earlier: Job) -> Job:
 def _open_model(job: Job, before: Description | None, device: str) -> "ServedModel":
     if before is not None and job.seed != before.job.seed:
         raise _mismatch("seed", job, before.job)  # the cursors count places in an order that the seed makes
-    data = load.for_job(job)  # before TensorFlow, which takes seconds to import
+    # What can be checked without TensorFlow comes first, since that takes seconds to import.
+    if is_code(job.model) and not str(job.model).lower().endswith(".keras"):
+        usercode.split(str(job.model))
+    data = load.for_job(job)
     if before is not None and data.signature != before.data_signature:
         raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
     runtime.start(device)

@@ -1,0 +1,24 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.daemons import Daemons
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+os.environ.pop("PSSERVER_TOKEN", None)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    with Daemons(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def ps(daemons):
+    """A plain store whose SGD subtracts each gradient as it is."""
+    return daemons.plain_store()

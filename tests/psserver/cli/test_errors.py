@@ -1,0 +1,28 @@
+import pytest
+
+from psserver.launch.local import free_address
+from tests.daemons import assert_one_line, run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("ps-daemon --cluster-spec bad.json", 2, "bad.json: ps 0: node1 has no port"),
+        ("worker-daemon --cluster-spec absent.json", 2, "absent.json: no such file"),
+        ("ps-daemon --cluster-spec ADDRESS --index 1", 2, "lists 1 ps"),
+        ("ps-daemon --cluster-spec ADDRESS --data absent", 2, "no data at"),
+        ("ps-daemon --cluster-spec ADDRESS --model resnet", 2, "no model 'resnet'"),
+        ("ps-daemon --cluster-spec ADDRESS --out bad.json", 2, "cannot use"),
+        ("worker-daemon --cluster-spec ADDRESS --data absent", 2, "no data at"),
+        ("psctl run --data absent", 2, "no data at"),
+        ("psctl run --workers 0", 2, "'0' is not a whole number of 1 or more"),
+        ("psctl run --model none", 2, "nothing to train"),
+        ("psctl status --cluster-spec ADDRESS --timeout 0", 1, "cannot reach ps 0"),
+        ("psctl predict --cluster-spec ADDRESS absent.npy", 2, "absent.npy"),
+        ("psctl", 2, "COMMAND"),
+    ],
+)
+def test_failure_is_one_line_and_leaves_nothing(tmp_path, arguments, status, cause):
+    (tmp_path / "bad.json").write_text('{"ps": ["node1"]}')
+    assert_one_line(run(*arguments.replace("ADDRESS", str(free_address())).split(), cwd=tmp_path), status, cause)
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.json"]

@@ -1,0 +1,105 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import keras
+import numpy as np
+import pytest
+
+import idl
+from psserver.data import load
+from psserver.data.dataset import Dataset, Samples
+from psserver.errors import InputError
+from psserver.job import Job
+from psserver.keras import builtin, optimizers, runtime
+from psserver.keras.served import ServedModel
+from tests import models
+from tests.files import idx_folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return load.for_job(Job(data=str(idx_folder(tmp_path_factory.mktemp("data"))), seed=0))
+
+
+def served(data, function):
+    return ServedModel(Job(model=f"{models.__file__}:{function}", seed=0), data)
+
+
+def test_cnn_has_under_a_million_parameters_on_28_by_28():
+    samples = Samples(np.zeros((2, 28, 28, 1), "u1"), np.arange(2))
+    assert builtin.build("cnn", Dataset(samples, samples, tuple("0123456789"))).count_params() == 813_258
+
+
+def test_tensors_get_their_roles(data):
+    roles = [idl.Role._VALUES_TO_NAMES[tensor.role][0] for tensor in served(data, "assorted").layout]
+    assert "".join(roles) == "FFF" + "FF" + "TTAA" + "TT"
+
+
+def test_new_normalization_statistics_take_effect(data):
+    model = served(data, "assorted")
+    before, weights = model.infer(data.test.x), model.read()
+    model.load([weights[0] + 1, *weights[1:]])
+    assert np.abs(model.infer(data.test.x) - before).max() > 0.01
+
+
+def test_models_with_the_same_shapes_are_told_apart(data):
+    first, again, other = (served(data, name) for name in ("small", "small", "small_relu"))
+    assert again.difference(first.layout, first.signature) is None
+    assert "activations" in other.difference(first.layout, first.signature)
+
+
+def test_saved_model_is_a_model_to_train(data, tmp_path):
+    model = served(data, "small")
+    model.save(tmp_path / "m.keras")
+    job = Job(model=str(tmp_path / "m.keras"), seed=1)
+    loaded = ServedModel(job, data)
+    assert loaded.evaluate() == model.evaluate()
+    assert loaded.compiled_optimizer(job).momentum == 0.9
+
+
+def test_inputs_may_be_flat_or_single_but_not_misshapen(data):
+    model = served(data, "small")
+    for shape, rows in (((3, 8, 8), 3), ((3, 64), 3), ((8, 8), 1), ((1, 8, 8, 1), 1)):
+        assert model.conform(np.zeros(shape)).shape == (rows, 8, 8, 1)
+    for bad in (np.zeros((3, 4, 16)), np.zeros((0, 8, 8)), np.zeros(()), np.full((1, 64), np.nan)):
+        with pytest.raises(InputError, match="the input"):
+            model.conform(bad)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        ("broken", r"models.py line \d+: ZeroDivisionError"),
+        ("absent", "no function 'absent'"),
+        ("uncompiled", "compile"),
+        ("too_narrow", "2 outputs, but the data has 4 classes"),
+    ],
+)
+def test_unusable_model_names_the_cause(data, function, cause):
+    with pytest.raises(InputError, match=cause):
+        served(data, function)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: keras.optimizers.RMSprop(), "RMSprop"),
+        (lambda: keras.optimizers.Adam(amsgrad=True), "amsgrad"),
+        (lambda: keras.optimizers.SGD(use_ema=True), "use_ema"),
+        (lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1, 1, 0.5)), "schedule"),
+    ],
+)
+def test_optimizer_setting_that_cannot_be_honoured_is_an_error(make, cause):
+    with pytest.raises(InputError, match=cause):
+        optimizers.from_keras(make(), rate_given=False)
+
+
+def test_workers_take_gpus_in_turn_with_memory_growth():
+    config = SimpleNamespace(
+        list_physical_devices=lambda _: ["a", "b"], set_visible_devices=Mock(), experimental=Mock()
+    )
+    assert runtime.choose_device(config, "auto", 3) == "gpu:1"
+    config.set_visible_devices.assert_called_once_with("b", "GPU")
+    config.experimental.set_memory_growth.assert_called_once_with("b", True)
+    with pytest.raises(InputError, match="sees 2 GPU"):
+        runtime.choose_device(config, "gpu:2", 0)

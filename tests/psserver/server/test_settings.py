@@ -1,0 +1,59 @@
+import pytest
+
+import idl
+from psserver.errors import InputError
+from psserver.job import Job
+from psserver.server import settings, summary
+from psserver.store.optimizers import Optimizer
+
+
+def job(**flags):
+    return Job(**flags).over(settings.DEFAULTS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "momentum"),
+    [({}, 0.5), ({"mode": "sync"}, 0.9), ({"codec": "topk"}, 0), ({"local_steps": 4}, 0.9), ({"momentum": 0.7}, 0.7)],
+)
+def test_momentum_suits_the_mode_and_codec_and_is_announced(flags, momentum):
+    optimizer = settings.choose_optimizer(job(**flags), None)
+    assert f"momentum {momentum:g}," in settings.announce(settings.complete(job(**flags), 1000), optimizer)
+
+
+def test_compiled_optimizer_is_honoured_under_the_flags():
+    compiled = Optimizer("adam", 0.3, 0.8, beta2=0.9)
+    assert settings.choose_optimizer(job(model="m.py:f", learning_rate=0.1), compiled) == Optimizer(
+        "adam", 0.1, 0.8, beta2=0.9
+    )
+
+
+def test_named_rate_is_constant_and_the_default_cosine_spans_the_job():
+    assert settings.complete(job(learning_rate=0.1), 1000).schedule == "constant"
+    tuned = settings.complete(job(epochs=10, batch_size=10, mode="sync", workers=3), 100)
+    assert (tuned.schedule, tuned.warmup_steps, tuned.decay_steps) == ("cosine", 2, 38)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"max_staleness": 2}, {"schedule": "cosine"}, {"schedule": "constant", "decay_steps": 5}, {"momentum": 0.9}],
+)
+def test_flag_that_would_be_ignored_is_an_error(flags):
+    with pytest.raises(InputError, match="--"):
+        settings.choose_optimizer(settings.complete(job(model="none", **flags), None), None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds", "remedy"),
+    [
+        ({}, {"wait": 2.4}, None),
+        ({}, {"wait": 30, "upload": 35}, "--codec topk"),
+        ({"codec": "topk"}, {"wait": 30, "upload": 35}, "--local-steps 4"),
+        ({"blocking": True}, {"wait": 3}, "--no-blocking"),
+        ({"prefetch": "off"}, {"wait": 3}, "--prefetch timed"),
+        ({"mode": "sync"}, {"wait": 3}, "--mode bounded"),
+    ],
+)
+def test_waiting_for_over_a_fifth_names_a_flag(flags, seconds, remedy):
+    timings = {phase: idl.Timing(total=total) for phase, total in (seconds | {"compute": 10}).items()}
+    advice = summary.advice(idl.Status(workers=[idl.WorkerStatus(report=idl.Report(stopwatch=timings))]), job(**flags))
+    assert advice is None if remedy is None else remedy in advice

@@ -1,0 +1,40 @@
+import keras
+import numpy as np
+import pytest
+
+from psserver.keras.optimizers import from_keras, to_keras
+from psserver.store.schedule import Schedule
+from tests.psserver.store.rig import Rig
+
+SIZE = 70_000  # more than one block
+OPTIMIZERS = {
+    "sgd": lambda rate: keras.optimizers.SGD(rate),
+    "sgd with decay": lambda rate: keras.optimizers.SGD(rate, weight_decay=0.1),
+    "momentum": lambda rate: keras.optimizers.SGD(rate, 0.9),
+    "nesterov": lambda rate: keras.optimizers.SGD(rate, 0.9, nesterov=True),
+    "adam": lambda rate: keras.optimizers.Adam(rate),
+    "adam without momentum": lambda rate: keras.optimizers.Adam(rate, 0.0, 0.99, 1e-3),
+    "adamw": lambda rate: keras.optimizers.AdamW(rate, weight_decay=0.1),
+    "adagrad": lambda rate: keras.optimizers.Adagrad(rate),
+    "adagrad with a large epsilon": lambda rate: keras.optimizers.Adagrad(rate, 0.01, 0.1),
+}
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_matches_keras_over_twenty_steps(name, scheduled):
+    cosine = keras.optimizers.schedules.CosineDecay(0.0, 12, warmup_target=0.01, warmup_steps=5)
+    ours = from_keras(OPTIMIZERS[name](0.01), rate_given=False)
+    reference = OPTIMIZERS[name](cosine) if scheduled else OPTIMIZERS[name](0.01)
+    rig = Rig(SIZE, optimizer=ours, schedule=Schedule(5, 12) if scheduled else Schedule())
+    random, local = np.random.default_rng(0), to_keras(ours)
+    rig.w[:] = random.standard_normal(SIZE)
+    expected, on_worker = keras.Variable(rig.w.copy()), keras.Variable(rig.w.copy())
+    for _ in range(20):
+        gradient = random.standard_normal(SIZE, np.float32) * np.logspace(-8, 0, SIZE, dtype="f4")
+        reference.apply([keras.ops.array(gradient)], [expected])
+        local.apply([keras.ops.array(gradient)], [on_worker])
+        rig.upload(rig.join("a"), gradient)
+    np.testing.assert_allclose(rig.w, expected.numpy(), rtol=0, atol=1e-5)
+    if not scheduled:
+        np.testing.assert_allclose(on_worker.numpy(), expected.numpy(), rtol=0, atol=1e-5)

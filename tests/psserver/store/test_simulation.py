@@ -1,0 +1,134 @@
+"""Exactly once, under every fault at once.
+
+Each position of the job has its own coordinate, and a gradient is one-hot on its lease's positions.
+"""
+
+import io
+import random
+
+import numpy as np
+import pytest
+
+from psserver import PSError
+from psserver.store import checkpoint
+from psserver.store.coordinator import Coordinator
+from psserver.store.gate import Gate
+from psserver.store.ledger import Plan
+from psserver.store.update import Update
+from tests.psserver.store.rig import REFUSED, Rig
+
+GATES = {"async": Gate(), "bounded": Gate(1, 2), "sync": Gate(3, 0)}
+SCHEDULES = 300
+
+
+class Simulation:
+    def __init__(self, gate, seed):
+        self.random = random.Random(seed)
+        self.plan = Plan(self.random.randint(1, 23), self.random.randint(1, 3), self.random.randint(1, 4))
+        self.rules = {"gate": gate, "plan": self.plan}
+        # After the data come coordinates for a client that has no leases: the duplicate check is its only guard.
+        self.extra = 6 if gate.gradients == 1 else 0
+        self.rig = Rig(self.plan.total + self.extra, **self.rules)
+        self.saved, self.delayed, self.born, self.acknowledged = None, [], 0, set()
+        self.saved_acknowledged = set()
+        self.actors = [self.worker() for _ in range(self.random.randint(1, 5))]
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def deliver(self, name, sequence, coordinates, lease, base):
+        gradient = np.zeros(len(self.rig.w), "f4")
+        gradient[coordinates] = -1 / len(coordinates)
+        update = Update(sequence, {0: gradient}, base=base, samples=len(coordinates), lease=lease)
+        coordinator, before = self.rig.coordinator, self.rig.coordinator.totals.updates_applied
+        bound, step = self.rules["gate"].max_staleness, coordinator.version.step
+        receipt = self.rig.store.upload(coordinator.hear(name), update)
+        if bound is not None and coordinator.totals.updates_applied > before:
+            assert base.generation == coordinator.version.generation
+            assert step - base.step <= bound
+        return receipt
+
+    def upload(self, *message):
+        """Send until a reply comes; requests and replies are lost, and copies turn up late."""
+        while True:
+            yield
+            self.rig.join(message[0])
+            if self.chance(0.15):
+                self.delayed.append(message)
+            receipt = None if self.chance(0.1) else self.deliver(*message)
+            if receipt is not None and not self.chance(0.2):
+                return receipt
+
+    def worker(self):
+        self.born += 1
+        name, sequence, taken = f"worker{self.born}", 0, set()
+        while True:
+            leases = self.rig.coordinator.claim(self.rig.join(name), self.random.randint(1, 2))
+            yield
+            for lease in [] if self.chance(0.1) else leases:
+                if (lease.generation, lease.id) not in taken:
+                    taken.add((lease.generation, lease.id))
+                    sequence += 1
+                    positions = list(range(lease.start, lease.stop))
+                    yield from self.upload(name, sequence, positions, lease, self.rig.coordinator.version)
+
+    def client(self):
+        sequence = 0
+        # What was acknowledged after the last checkpoint is lost with the ps, so the client sends it anew.
+        while True:
+            yield
+            for coordinate in set(range(self.plan.total, len(self.rig.w))) - self.acknowledged:
+                sequence += 1
+                receipt = yield from self.upload("client", sequence, [coordinate], None, self.rig.coordinator.version)
+                if receipt.outcome != REFUSED:
+                    self.acknowledged.add(coordinate)
+
+    def fault(self):
+        if self.chance(0.02):  # a death, and a new worker
+            self.actors[self.random.randrange(len(self.actors))] = self.worker()
+        if self.chance(0.05):  # everyone who has been silent for a while counts as frozen
+            self.rig.now += 6
+            self.rig.coordinator.expire()
+        if self.delayed and self.chance(0.1):
+            message = self.delayed.pop(self.random.randrange(len(self.delayed)))
+            try:
+                self.deliver(*message)
+            except PSError as error:
+                assert "join first" in str(error)
+        if self.chance(0.08):
+            self.saved, self.saved_acknowledged = io.BytesIO(), set(np.flatnonzero(self.rig.w[self.plan.total :]))
+            checkpoint.write(self.rig.store.checkpoint({}), self.saved)
+        if self.chance(0.015):
+            saved, generation = self.saved and checkpoint.read(self.saved), self.rig.coordinator.version.generation
+            self.rig = Rig(len(self.rig.w), saved, generation + 1, **self.rules)
+            self.acknowledged &= {self.plan.total + index for index in self.saved_acknowledged}
+            self.delayed = []  # they died with their connections
+
+    def run(self):
+        client = self.client()
+        for _ in range(100_000):
+            if self.rig.coordinator.ledger.finished and len(self.acknowledged) == self.extra:
+                return self.rig
+            self.fault()
+            next(self.random.choice([*self.actors, client]))
+        raise AssertionError("the job did not end")
+
+    def is_exact(self):
+        rig, plan, gate = self.run(), self.plan, self.rules["gate"]
+        # A step is a mean, so a sample weighs one over the samples in its step.
+        per_step = plan.lease_samples * gate.gradients
+        place = np.arange(plan.total) % plan.samples
+        in_step = np.minimum(per_step, plan.samples - place // per_step * per_step)
+        counts = rig.w * np.concatenate([in_step, np.ones(self.extra)])
+        return np.allclose(counts, 1, atol=1e-5) and rig.coordinator.totals.samples_applied == len(counts)
+
+
+@pytest.mark.parametrize("mode", GATES)
+def test_every_sample_is_applied_once_whatever_happens(mode):
+    assert [seed for seed in range(SCHEDULES) if not Simulation(GATES[mode], seed).is_exact()] == []
+
+
+@pytest.mark.parametrize("mode", ["async", "bounded"])
+def test_simulation_fails_without_the_duplicate_check(mode, monkeypatch):
+    monkeypatch.setattr(Coordinator, "is_retry", lambda *_: False)
+    assert sum(not Simulation(GATES[mode], seed).is_exact() for seed in range(20)) > 5
