@@ -26,7 +26,7 @@ def main() -> None:
     data = load.for_job(Job(data=args.data, seed=args.seed))
     keras.utils.set_random_seed(args.seed)
     model, steps = builtin.build("cnn", data), args.epochs * math.ceil(len(data.train) / 64)
-    schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - steps // 20, 0.0, "cosine", 0.002, steps // 20)
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - steps // 20, 0.0, "cosine", 0.0015, steps // 20)
     model.compile(keras.optimizers.Adam(schedule if args.cosine else 0.001), model.loss, metrics=["accuracy"])
     # From the first update to the last, as a job's train_seconds is: tracing is left out of both.
     ends: list[float] = []

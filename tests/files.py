@@ -15,8 +15,8 @@ def stripes(count, seed):
     """8 by 8 images in which the label is the bright row."""
     random = np.random.default_rng(seed)
     labels = np.arange(count) % 4
-    images = random.integers(0, 128, (count, 8, 8))
-    images[np.arange(count), 2 * labels] += 100
+    images = random.integers(0, 64, (count, 8, 8))
+    images[np.arange(count), 2 * labels] += 150
     return images.astype("u1"), labels.astype("u1")
 
 

@@ -24,7 +24,7 @@ def small_relu(input_shape, num_classes):
 def assorted(input_shape, num_classes):
     normalization = layers.Normalization()
     normalization.adapt(np.random.default_rng(0).random((50, int(np.prod(input_shape)))))
-    middle = [normalization, layers.Dense(16, trainable=False), layers.BatchNormalization(momentum=0.9)]
+    middle = [normalization, layers.Dense(48, trainable=False), layers.BatchNormalization(momentum=0.9)]
     return _compiled(input_shape, num_classes, middle, keras.optimizers.Adam(0.01), "categorical_crossentropy")
 
 

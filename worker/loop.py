@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import idl
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Outgoing, Session
+from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
 from psserver.job import Job
+from psserver.layout import Array, Version
 
 if TYPE_CHECKING:
     from worker.trainer import Batch, Trainer
@@ -27,6 +29,7 @@ class Loop:
         self._leases: deque[idl.Lease] = deque()
         self._last_taken = (0, 0)
         self._in_flight: Future[idl.Receipt] | None = None
+        self._sent = Outgoing({})
         self._refused = False
         self.state = idl.JobState.TRAINING
 
@@ -42,7 +45,7 @@ class Loop:
             with stopwatch.measure("data"):
                 batches = self._batches(lease)
             with stopwatch.measure("compute"):
-                loss, arrays = self._trainer.train(list(snapshot.values()), batches, lease.learning_rate)
+                loss, arrays = self._trainer.train(self._start_from(snapshot), batches, lease.learning_rate)
             if not math.isfinite(loss):
                 raise PSError(
                     f"training diverged: the loss is {loss} at step {snapshot.version.step}; lower --learning-rate"
@@ -61,6 +64,19 @@ class Loop:
                 self._send(outgoing)
                 self._await_lease()
 
+    def _start_from(self, snapshot: Snapshot) -> list[Array]:
+        """A delta still in flight is several steps of progress that the snapshot lacks, so it is added here."""
+        weights = list(snapshot.values())
+        if self._in_flight is not None and (sent := self._sent).kind == idl.Kind.DELTA:
+            receipt = self._in_flight.result() if self._in_flight.done() else None
+            if receipt is None or (
+                receipt.outcome == idl.Outcome.APPLIED and Version.of(receipt.version) > snapshot.version
+            ):
+                for position, delta in sent.arrays.items():
+                    if self._trainer.layout[position].role == idl.Role.TRAINABLE:
+                        weights[position] = weights[position] + sent.scale * delta
+        return weights
+
     def _batches(self, lease: idl.Lease) -> "list[Batch]":
         size, seed = self._job.batch_size, self._job.seed
         assert size is not None and seed is not None
@@ -73,6 +89,7 @@ class Loop:
         if self._blocking:
             self._take(self._session.upload(outgoing, until_applied=False))
         else:
+            self._sent = outgoing
             self._in_flight = self._session.in_background(lambda: self._session.upload(outgoing, until_applied=False))
 
     def _settle(self) -> None:

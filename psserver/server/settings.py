@@ -28,7 +28,7 @@ DEFAULTS = Job(
 )
 
 _RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 0.001, "adamw": 0.001, "adagrad": 0.001}  # as in Keras
-_TUNED_RATES = {"cnn": 0.002, "mlp": 0.002, "logistic": 0.01}  # for Adam, under the cosine
+_TUNED_RATES = {"cnn": 0.0015, "mlp": 0.002, "logistic": 0.01}  # for Adam, under the cosine
 _TUNED_WARMUP = 0.05  # of the job
 
 
@@ -60,7 +60,9 @@ def _momentum(name: str, job: Job) -> float:
     # Staleness and error feedback each act as momentum already.
     if job.codec == "topk":
         return 0.0
-    return 0.9 if job.mode == "sync" else 0.5
+    if job.mode == "sync":
+        return 0.9
+    return 0.5 if name == "momentum" else 0.0
 
 
 def complete(job: Job, samples: int | None) -> Job:

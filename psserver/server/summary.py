@@ -67,4 +67,6 @@ def _remedy(job: Job, seconds: dict[str, float]) -> str:
     transfer, coding = seconds["upload"] + seconds["download"], seconds["encode"] + seconds["decode"]
     if job.codec != "topk" and transfer > 4 * max(coding, seconds["compute"] / 4):
         return "--codec topk, which sends far fewer bytes"
+    if job.codec != "raw" and coding > max(transfer / 4, seconds["compute"] / 10):
+        return "--codec raw, since compressing costs more than it saves on this link"
     return f"--local-steps {4 * (job.local_steps or 1)}, which exchanges weights less often"

@@ -65,13 +65,14 @@ def _adam(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: floa
     scratch *= 1 - o.beta2
     _decay(v, o.beta2, count)
     v += scratch
-    g *= 1 - o.momentum
-    _decay(m, o.momentum, count)
-    m += g
+    if o.momentum:
+        g *= 1 - o.momentum
+        _decay(m, o.momentum, count)
+        m += g
     np.sqrt(v, out=scratch)
     scratch += o.epsilon
     # Keras folds both bias corrections into the rate.
-    np.multiply(m, -rate * math.sqrt(1 - o.beta2**count) / (1 - o.momentum**count), out=g)
+    np.multiply(m if o.momentum else g, -rate * math.sqrt(1 - o.beta2**count) / (1 - o.momentum**count), out=g)
     g /= scratch
 
 

@@ -13,7 +13,14 @@ def job(**flags):
 
 @pytest.mark.parametrize(
     ("flags", "momentum"),
-    [({}, 0.5), ({"mode": "sync"}, 0.9), ({"codec": "topk"}, 0), ({"local_steps": 4}, 0.9), ({"momentum": 0.7}, 0.7)],
+    [
+        ({}, 0),
+        ({"optimizer": "momentum"}, 0.5),
+        ({"mode": "sync"}, 0.9),
+        ({"codec": "topk", "mode": "sync"}, 0),
+        ({"local_steps": 4}, 0.9),
+        ({"momentum": 0.7}, 0.7),
+    ],
 )
 def test_momentum_suits_the_mode_and_codec_and_is_announced(flags, momentum):
     optimizer = settings.choose_optimizer(job(**flags), None)
@@ -48,6 +55,7 @@ def test_flag_that_would_be_ignored_is_an_error(flags):
         ({}, {"wait": 2.4}, None),
         ({}, {"wait": 30, "upload": 35}, "--codec topk"),
         ({"codec": "topk"}, {"wait": 30, "upload": 35}, "--local-steps 4"),
+        ({}, {"wait": 4, "upload": 7, "encode": 3}, "--codec raw"),
         ({"blocking": True}, {"wait": 3}, "--no-blocking"),
         ({"prefetch": "off"}, {"wait": 3}, "--prefetch timed"),
         ({"mode": "sync"}, {"wait": 3}, "--mode bounded"),

@@ -1,0 +1,80 @@
+"""Eight clients with steps of 100 to 400 ms and 5% jitter against a real ps: `timed` against `eager`."""
+
+import argparse
+import bisect
+import random
+import statistics
+import threading
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks import harness
+from psserver import Client, PredictClient
+
+CLIENTS = 8
+WEIGHTS = 813_258  # as in the built-in CNN
+
+
+@dataclass
+class Trace:
+    needs: list[tuple[float, str]] = field(default_factory=list)
+    uses: list[tuple[float, int]] = field(default_factory=list)  # when, and of which step
+    applied: list[float] = field(default_factory=list)  # when each receipt came
+    forecasts: list[tuple[float, str]] = field(default_factory=list)
+
+
+def _work(address: str, prefetch: str, index: int, until: float, trace: Trace) -> None:
+    name, period, jitter = f"client-{index}", 0.1 + 0.3 * index / (CLIENTS - 1), random.Random(index)
+    gradient = {"w": np.ones(WEIGHTS, np.float32)}
+    with Client(address, prefetch=prefetch, name=name) as client, PredictClient(address) as predictor:
+        client.initialize(gradient)
+        while time.monotonic() < until:
+            trace.needs.append((time.monotonic(), name))
+            step = client.download().version.step
+            began = time.monotonic()
+            trace.uses.append((began, step))
+            time.sleep(0.005)  # so that the ps has heard of this step; the question is who comes after it
+            if arrivals := predictor.forecast():
+                trace.forecasts.append((time.monotonic(), arrivals[0].worker))
+            time.sleep(max(0, began + jitter.gauss(period, 0.05 * period) - time.monotonic()))
+            client.non_blocking_upload(gradient).add_done_callback(lambda _: trace.applied.append(time.monotonic()))
+
+
+def measure(prefetch: str, seconds: float) -> float:
+    trace = Trace()
+    with harness.plain_store() as (address, _):
+        until = time.monotonic() + seconds
+        threads = [threading.Thread(target=_work, args=(address, prefetch, i, until, trace)) for i in range(CLIENTS)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        with Client(address) as client:
+            status = client.get_global_status()
+    needs, applied = sorted(trace.needs), sorted(trace.applied)
+    behind = statistics.mean(max(0, bisect.bisect(applied, at) - step) for at, step in trace.uses)
+    named = statistics.mean(
+        needs[bisect.bisect(needs, (at,))][1] == n for at, n in trace.forecasts if at < needs[-1][0]
+    )
+    downloads = status.stopwatch["download"]["count"]
+    print(
+        f"{prefetch:6} {len(needs):,} steps: weights in time {status.prefetch_hit_rate:.1%}, "
+        f"{downloads / len(needs):.2f} transfers a step, {behind:.2f} versions behind when used, "
+        f"next worker named {named:.1%}",
+        flush=True,
+    )
+    return behind
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=40)
+    seconds = parser.parse_args().seconds
+    timed, eager = (measure(prefetch, seconds) for prefetch in ("timed", "eager"))
+    print(f"timed is {timed / eager:.2f} times as far behind as eager")
+
+
+if __name__ == "__main__":
+    main()
