@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,14 +79,64 @@ def running_job(
         yield Path(out), processes
 
 
-def train(flags: Sequence[object], workers: int, placement: Placement | None = None) -> dict[str, Any]:
+def train(flags: Sequence[object], workers: int) -> dict[str, Any]:
     """A whole job's summary."""
-    with running_job(flags, workers, placement) as (out, processes):
+    with running_job(flags, workers) as (out, processes):
         if processes[0].wait():
             raise RuntimeError("the ps failed")
         summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
     summary["samples_per_second"] = summary["samples_applied"] / summary["train_seconds"]
     return summary
+
+
+Contender = tuple[Sequence[subprocess.Popen[str]], Callable[[], int]]  # its processes, and its samples so far
+
+
+def rates_in_turns(contenders: Sequence[Contender], turns: int = 30) -> list[float]:
+    """Samples per second of jobs that are all under way, run one at a time for about a second each.
+
+    A shared machine's speed drifts by tens of percent within a minute; short turns spread that evenly.
+    """
+
+    def send(processes: Sequence[subprocess.Popen[str]], number: int) -> None:
+        for process in processes:
+            process.send_signal(number)
+
+    totals = [[0.0, 0.0] for _ in contenders]
+    for processes, _ in contenders:
+        send(processes, signal.SIGSTOP)
+    for _ in range(turns):
+        for (processes, samples), total in zip(contenders, totals, strict=True):
+            send(processes, signal.SIGCONT)
+            time.sleep(0.25)  # so that what queued up in the pause is not counted
+            first, began = samples(), time.monotonic()
+            time.sleep(0.75)
+            total[0] += samples() - first
+            total[1] += time.monotonic() - began
+            send(processes, signal.SIGSTOP)
+    return [count / seconds for count, seconds in totals]
+
+
+@contextlib.contextmanager
+def contender(flags: Sequence[object], workers: int, placement: Placement) -> Iterator[Contender]:
+    """A job that has left its first steps behind. Its ps stays awake in the pauses, with nothing to do."""
+    with running_job(["--epochs", 1000, "--checkpoint-every", 1e6, *flags], workers, placement) as (_, processes):
+        counter = [*placement.ps, sys.executable, "-m", "benchmarks.counter", placement.address]
+        with started(counter, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            yield processes[1:], under_way(process)
+
+
+def under_way(process: subprocess.Popen[str]) -> Callable[[], int]:
+    """For a process that answers each line with its samples so far."""
+
+    def samples() -> int:
+        assert process.stdin is not None and process.stdout is not None
+        print(file=process.stdin, flush=True)
+        return int(process.stdout.readline())
+
+    while samples() < 1000:
+        time.sleep(0.2)
+    return samples
 
 
 def _ip(*arguments: str) -> None:

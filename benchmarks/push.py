@@ -4,9 +4,10 @@ import argparse
 import bisect
 import random
 import statistics
-import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +26,8 @@ class Trace:
     forecasts: list[tuple[float, str]] = field(default_factory=list)
 
 
-def _work(address: str, prefetch: str, index: int, until: float, trace: Trace) -> None:
+def _work(address: str, prefetch: str, until: float, index: int) -> Trace:
+    trace = Trace()
     name, period, jitter = f"client-{index}", 0.1 + 0.3 * index / (CLIENTS - 1), random.Random(index)
     gradient = {"w": np.ones(WEIGHTS, np.float32)}
     with Client(address, prefetch=prefetch, name=name) as client, PredictClient(address) as predictor:
@@ -40,20 +42,16 @@ def _work(address: str, prefetch: str, index: int, until: float, trace: Trace) -
                 trace.forecasts.append((time.monotonic(), arrivals[0].worker))
             time.sleep(max(0, began + jitter.gauss(period, 0.05 * period) - time.monotonic()))
             client.non_blocking_upload(gradient).add_done_callback(lambda _: trace.applied.append(time.monotonic()))
+    return trace
 
 
 def measure(prefetch: str, seconds: float) -> float:
-    trace = Trace()
-    with harness.plain_store() as (address, _):
-        until = time.monotonic() + seconds
-        threads = [threading.Thread(target=_work, args=(address, prefetch, i, until, trace)) for i in range(CLIENTS)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    with harness.plain_store() as (address, _), ProcessPoolExecutor(CLIENTS) as pool:
+        traces = list(pool.map(partial(_work, address, prefetch, time.monotonic() + seconds), range(CLIENTS)))
         with Client(address) as client:
             status = client.get_global_status()
-    needs, applied = sorted(trace.needs), sorted(trace.applied)
+    trace = Trace(**{name: sorted(item for t in traces for item in getattr(t, name)) for name in vars(Trace())})
+    needs, applied = trace.needs, trace.applied
     behind = statistics.mean(max(0, bisect.bisect(applied, at) - step) for at, step in trace.uses)
     named = statistics.mean(
         needs[bisect.bisect(needs, (at,))][1] == n for at, n in trace.forecasts if at < needs[-1][0]

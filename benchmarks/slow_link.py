@@ -1,8 +1,8 @@
 """Two workers behind one 100 Mbit/s link (network namespaces and `tc`; needs root), on Fashion-MNIST."""
 
 import argparse
+import contextlib
 import json
-import os
 import subprocess
 import sys
 import time
@@ -37,28 +37,27 @@ def watch(address: str, data: str, seconds: float, every: float) -> None:
     print(json.dumps(points))
 
 
-def observe(
-    data: str, megabits: int | None, flags: tuple[object, ...], seconds: float, every: float
-) -> list[list[float]]:
-    with harness.link(megabits) as placement, harness.running_job(["--data", data, *flags], 2, placement):
+def observe(data: str, flags: tuple[object, ...], seconds: float, every: float) -> list[list[float]]:
+    with harness.link(100) as placement, harness.running_job(["--data", data, *flags], 2, placement):
         program = f"from benchmarks.slow_link import watch; watch{placement.address, data, seconds, every}"
-        output = subprocess.check_output([*placement.ps, sys.executable, "-c", program], env=os.environ)
+        output = subprocess.check_output([*placement.ps, sys.executable, "-c", program])
     points: list[list[float]] = json.loads(output)
     return points
 
 
 def rates(data: str) -> None:
-    def rate(megabits: int | None, *flags: object) -> float:
-        at, samples, _ = observe(data, megabits, ("--epochs", 20, *flags), 15, 15)[-1]
-        link = f"{megabits} Mbit/s" if megabits else "unshaped"
-        print(f"  {link}, {' '.join(map(str, flags))}: {samples / at:,.0f} samples/s", flush=True)
-        return samples / at
-
-    # The two alternate, so that a drift in the machine's speed falls on both.
-    free, shaped = np.mean([[rate(None, "--codec", "topk"), rate(100, "--codec", "topk")] for _ in range(3)], axis=0)
-    print(
-        f"topk keeps {shaped / free:.0%} of its unshaped rate, and has {shaped / rate(100, *BASELINE):.0f} times raw's"
-    )
+    with contextlib.ExitStack() as stack:
+        jobs = [
+            stack.enter_context(
+                harness.contender(["--data", data, "--codec", "topk"], 2, stack.enter_context(harness.link(speed)))
+            )
+            for speed in (None, 100)
+        ]
+        free, shaped = harness.rates_in_turns(jobs)
+    # One of its steps is longer than a turn, and the link alone sets its pace.
+    at, samples, _ = observe(data, ("--epochs", 20, *BASELINE), 20, 20)[-1]
+    print(f"topk: {free:,.0f} samples/s unshaped, {shaped:,.0f} at 100 Mbit/s: {shaped / free:.0%}")
+    print(f"{' '.join(BASELINE)}: {samples / at:,.0f} samples/s there; topk is {shaped * at / samples:.0f} times that")
 
 
 def curves(data: str) -> None:
@@ -69,7 +68,7 @@ def curves(data: str) -> None:
     for codec in BY_NAME:
         # A constant rate: under the default warm-up, the slow codecs would never reach theirs.
         flags = ("--epochs", 20, "--codec", codec, "--learning-rate", 0.001)
-        at, samples, accuracy = zip(*observe(data, 100, flags, 40, 4), strict=True)
+        at, samples, accuracy = zip(*observe(data, flags, 40, 4), strict=True)
         axes.plot(at, accuracy, marker=".", label=f"{codec} ({samples[-1] / at[-1]:,.0f} samples/s)")
         print(
             f"  {codec}: {samples[-1] / at[-1]:,.0f} samples/s, accuracy {accuracy[-1]:.3f} at {at[-1]:.0f} s",

@@ -1,12 +1,10 @@
 """Whole jobs with the built-in CNN on Fashion-MNIST. Each measure runs its own baseline."""
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import harness
@@ -16,8 +14,8 @@ Summary = dict[str, Any]
 SEEDS = (0, 1, 2)
 
 
-def job(data: str, workers: int, *flags: object, placement: harness.Placement | None = None) -> Summary:
-    s = harness.train(["--data", data, *flags], workers, placement)
+def job(data: str, workers: int, *flags: object) -> Summary:
+    s = harness.train(["--data", data, *flags], workers)
     print(
         f"  {workers} worker(s) {' '.join(map(str, flags))}: accuracy {s['test_accuracy']:.4f}, "
         f"{s['samples_applied']:,} samples at {s['samples_per_second']:,.0f}/s, {_traffic(s) / 1e6:,.0f} MB, "
@@ -27,15 +25,14 @@ def job(data: str, workers: int, *flags: object, placement: harness.Placement | 
     return s
 
 
-def fit(data: str, *flags: object, prefix: Sequence[str] = ()) -> Summary:
-    command = [*prefix, sys.executable, "-m", "benchmarks.fit", "--data", data, *map(str, flags)]
-    environment = os.environ | (harness.ONE_THREAD if prefix else {})
-    s: Summary = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
-    print(
-        f"  model.fit {' '.join(map(str, flags))}: {s['test_accuracy']:.4f}, {s['samples_per_second']:,.0f}/s",
-        flush=True,
-    )
-    return s
+def _fit_command(data: str, *flags: object) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.fit", "--data", data, *map(str, flags)]
+
+
+def fit(data: str, *flags: object) -> Summary:
+    accuracy = float(subprocess.check_output(_fit_command(data, *flags)))
+    print(f"  model.fit {' '.join(map(str, flags))}: accuracy {accuracy:.4f}", flush=True)
+    return {"test_accuracy": accuracy}
 
 
 def _traffic(summary: Summary) -> int:
@@ -54,14 +51,16 @@ def traffic(data: str) -> None:
 
 def pinned(data: str) -> None:
     first, second = (("taskset", "-c", str(core)) for core in sorted(os.sched_getaffinity(0))[:2])
-    ratios = []
-    for _ in range(3):
-        reference = fit(data, "--epochs", 1, prefix=first)
-        ours = job(
-            data, 1, "--epochs", 1, "--codec", "raw", placement=harness.Placement(str(free_address()), second, first)
-        )
-        ratios.append(ours["samples_per_second"] / reference["samples_per_second"])
-    print(f"one worker runs at {statistics.median(ratios):.0%} of model.fit's rate (median of three pairs)")
+    placement = harness.Placement(str(free_address()), second, first)
+    command = [*first, *_fit_command(data, "--epochs", 1000, "--count")]
+    with (
+        harness.started(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | harness.ONE_THREAD
+        ) as plain,
+        harness.contender(["--data", data, "--codec", "raw"], 1, placement) as job,
+    ):
+        ours, reference = harness.rates_in_turns([job, ([plain], harness.under_way(plain))])
+    print(f"one worker {ours:,.0f} samples/s, model.fit {reference:,.0f}: {ours / reference:.0%}")
 
 
 def four_workers(data: str) -> None:

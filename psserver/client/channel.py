@@ -3,6 +3,7 @@
 Every call in the protocol is safe to repeat, so a failed one is simply run again.
 """
 
+import contextlib
 import random
 import ssl
 import threading
@@ -49,6 +50,13 @@ class Channel:
 
     def call(self, method: str, /, **arguments: Any) -> Any:
         return self.run(lambda connection: connection.call(method, **arguments))
+
+    def if_connected(self, action: Callable[[Connection], T]) -> T | None:
+        """One try, which never waits for a connection."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._connection is not None and not self._connection.closed:
+                return action(self._connection)
+        return None
 
     def run(self, action: Callable[[Connection], T], patience: float | None = None) -> T:
         patience = self._target.patience if patience is None else patience

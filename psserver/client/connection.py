@@ -4,8 +4,8 @@ import contextlib
 import socket
 import ssl
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from thriftpy2.thrift import TMessageType
 
@@ -21,11 +21,6 @@ _INPUT_CODES = (idl.ErrorCode.INVALID, idl.ErrorCode.UNAUTHORIZED, idl.ErrorCode
 _CONNECT_SECONDS = 5.0
 
 
-class _Sent(NamedTuple):
-    method: str
-    sequence: int
-
-
 class Connection:
     def __init__(self, address: Address, credentials: security.Credentials, silence: float) -> None:
         self._address = address
@@ -34,7 +29,7 @@ class Connection:
         self._assembly = pieces.Assembly(self._allocate)
         self._sequence = 0
         self._reply_limit = limits.FRAME_BYTES
-        self.closed = False
+        self.closed = self.awaits_reply = False
         self.on_reply: Callable[[], None] = lambda: None  # called as each reply begins to arrive
         try:
             self._authenticate(credentials.token)
@@ -54,30 +49,39 @@ class Connection:
 
     def call(self, method: str, staged: Iterable[idl.Piece] = (), limit: int = 0, /, **arguments: Any) -> Any:
         """Stage pieces, then call. A blob in the reply may have `limit` bytes, and is then had from `take`."""
+        return self.begin(method, staged, limit, **arguments)()
+
+    def begin(self, method: str, staged: Iterable[idl.Piece], limit: int, /, **arguments: Any) -> Callable[[], Any]:
+        """Send a call. What this returns waits for the answer, and must be the connection's next use."""
         self._reply_limit = max(limit, limits.FRAME_BYTES)
-        return self._pipeline([*(("stage", {"piece": piece}) for piece in staged), (method, arguments)])
+        sent = self._each(self._send, [*(("stage", {"piece": piece}) for piece in staged), (method, arguments)])
+        self.awaits_reply = True
+        return lambda: self._answer(sent)
 
     def take(self, first: idl.Piece) -> Array:
         """The bytes of which the last reply held the first piece."""
         if self._assembly.missing:
-            self._pipeline([("fetch", {})] * (pieces.count(first.total) - 1))
+            self._answer(self._each(self._send, [("fetch", {})] * (pieces.count(first.total) - 1)))
         return self._assembly.take()
 
-    def _pipeline(self, calls: list[tuple[str, dict[str, Any]]]) -> Any:
+    def _each(self, step: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Either the calls or the replies are small, so sending all before reading any cannot deadlock."""
         try:
-            sent = [self._send(*call) for call in calls]
-            replies = [self._receive(call) for call in sent]
+            return [step(*call) for call in calls]
         except BaseException:
             # A late reply would be read as the answer to the next call.
             self.close()
             raise
+
+    def _answer(self, sent: list[tuple[str, int]]) -> Any:
+        replies = self._each(self._receive, sent)
+        self.awaits_reply = False
         for reply in replies:
             if (failure := reply.failure) is not None:
                 raise (InputError if failure.code in _INPUT_CODES else PSError)(failure.message, failure.code)
         return getattr(replies[-1], "success", None)
 
-    def _send(self, method: str, arguments: dict[str, Any]) -> _Sent:
+    def _send(self, method: str, arguments: dict[str, Any]) -> tuple[str, int]:
         service = _SERVICE_OF[method]
         self._sequence = (self._sequence + 1) % 2**31
         header = messages.Header(f"{service}:{method}", TMessageType.CALL, self._sequence)
@@ -86,9 +90,9 @@ class Connection:
         except (struct.error, TypeError, UnicodeError, AttributeError) as error:
             raise InputError(f"an argument of {method} does not fit its type: {error}") from None
         self._frames.send(data)
-        return _Sent(method, self._sequence)
+        return method, self._sequence
 
-    def _receive(self, sent: _Sent) -> Any:
+    def _receive(self, method: str, sequence: int) -> Any:
         self._frames.wait()
         self.on_reply()
         try:
@@ -96,13 +100,13 @@ class Connection:
                 raise PSError(f"its frame has {size:,} bytes, and the limit is {limits.FRAME_BYTES:,}")
             reader = messages.Reader(self._frames, self._assembly)
             header = reader.header()
-            if (header.name, header.sequence) != sent:
-                raise PSError(f"it answered {header.name[:40]!r} #{header.sequence}, not #{sent.sequence}")
+            if (header.name, header.sequence) != (method, sequence):
+                raise PSError(f"it answered {header.name[:40]!r} #{header.sequence}, not #{sequence}")
             if header.kind != TMessageType.REPLY:
-                raise PSError(f"it does not know the method {sent.method}")
-            reply = reader.body(getattr(getattr(idl, _SERVICE_OF[sent.method]), f"{sent.method}_result"))
+                raise PSError(f"it does not know the method {method}")
+            reply = reader.body(getattr(getattr(idl, _SERVICE_OF[method]), f"{method}_result"))
             if reply.failure is None and getattr(reply, "success", True) is None:
-                raise PSError(f"its answer to {sent.method} is empty")
+                raise PSError(f"its answer to {method} is empty")
         except PSError as error:
             raise PSError(f"{self._address} does not answer as a ps should: {error}") from None
         return reply

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import idl
 from psserver.client.connection import Connection
-from psserver.client.session import Received, Session
+from psserver.client.session import Answer, Received, Session
 from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
 
@@ -24,6 +24,11 @@ class _Fetched(NamedTuple):
     snapshot: Snapshot
     at: float
     size: int
+
+
+class _Parked(NamedTuple):
+    at: float
+    answer: Answer
 
 
 class Prefetcher:
@@ -58,10 +63,12 @@ class Prefetcher:
             snapshot = self._collect(fresh)
             self._ticket += 1
             prefetch = idl.Prefetch(ticket=self._ticket, step_seconds=step, transfer_seconds=self._transfer)
+            # Sent from this thread: another might not run for milliseconds, and the forecast would be that late.
+            parked = self._channel.if_connected(lambda c: self._park(c, prefetch)) if self._mode == "timed" else None
             self._pending = Future()
-            # A daemon thread, since a parked call must not keep a program from exiting.
-            threading.Thread(target=self._fetch, args=(prefetch, self._pending), daemon=True).start()
             self._began, self._last_step, self._transfer = self._clock(), step, None
+            # A daemon thread, since a parked call must not keep a program from exiting.
+            threading.Thread(target=self._fetch, args=(prefetch, parked, self._pending), daemon=True).start()
             return snapshot
 
     def _collect(self, fresh: bool) -> Snapshot:
@@ -85,17 +92,17 @@ class Prefetcher:
         """Whether the caller has paused for far longer than its steps take."""
         return self._clock() - fetched.at > _STALE_AFTER_STEPS * (self._last_step or 0) + _STALE_SLACK_SECONDS
 
-    def _fetch(self, prefetch: idl.Prefetch, result: Future[_Fetched]) -> None:
+    def _fetch(self, prefetch: idl.Prefetch, parked: _Parked | None, result: Future[_Fetched]) -> None:
         session = self._session
         try:
             if self._mode == "eager":
                 session.drain()
                 with session.stopwatch.measure("download"):
-                    _, received = self._channel.run(lambda connection: session.ask(connection, "download"))
+                    _, received = self._channel.run(lambda connection: session.ask(connection, "download")())
                 assert received is not None
                 snapshot = session.absorb(received)
             else:
-                received, released = self._channel.run(lambda connection: self._park(connection, prefetch))
+                received, released = self._channel.run(lambda c: self._await_push(c, prefetch, parked))
                 snapshot = session.absorb(received)
                 self._transfer = self._clock() - released
             result.set_result(_Fetched(snapshot, self._clock(), len(received.data)))
@@ -105,17 +112,24 @@ class Prefetcher:
             if not isinstance(error, PSError):
                 raise
 
-    def _park(self, connection: Connection, prefetch: idl.Prefetch) -> tuple[Received, float]:
-        """The weights, and the latest time on this clock at which the ps can have been free to send them."""
-        stopwatch, received = self._session.stopwatch, None
+    def _park(self, connection: Connection, prefetch: idl.Prefetch) -> _Parked:
+        return _Parked(self._clock(), self._session.ask(connection, "non_blocking_download", prefetch=prefetch))
+
+    def _await_push(
+        self, connection: Connection, prefetch: idl.Prefetch, parked: _Parked | None
+    ) -> tuple[Received, float]:
+        """The weights, and the time on this clock from which their transfer counts."""
+        stopwatch = self._session.stopwatch
         marks: list[tuple[float, float]] = []
         connection.on_reply = lambda: marks.append(stopwatch.start())
         try:
-            while received is None:
+            while True:
+                if parked is None or not connection.awaits_reply:
+                    parked = self._park(connection, prefetch)
+                push, received = parked.answer()
+                if received is not None:
+                    stopwatch.stop("download", marks[0])
+                    return received, parked.at + push.held_seconds
                 marks.clear()
-                asked = self._clock()
-                push, received = self._session.ask(connection, "non_blocking_download", prefetch=prefetch)
         finally:
             connection.on_reply = lambda: None
-        stopwatch.stop("download", marks[0])
-        return received, asked + push.held_seconds

@@ -49,6 +49,9 @@ class Received(NamedTuple):
     base: Snapshot | None
 
 
+Answer = Callable[[], tuple[Any, Received | None]]  # waits for a reply, and for the weights in it
+
+
 class Session:
     def __init__(
         self,
@@ -145,14 +148,14 @@ class Session:
                 encoded, residuals = self._encoder.encode(layout, outgoing.arrays, outgoing.kind)
                 blob, staged = blobs.pack(encoded, reply=False)
             self._sequence += 1
-            fields = outgoing._asdict() | {"base": outgoing.base and outgoing.base.message()}
+            fields: dict[str, Any] = outgoing._asdict() | {"base": outgoing.base and outgoing.base.message()}
             del fields["arrays"]
             upload = idl.Upload(sequence=self._sequence, blob=blob, **fields)
 
             def send(connection: Connection) -> tuple[idl.Receipt, Received | None]:
                 received = None
                 if method == "exchange":
-                    reply, received = self.ask(connection, method, staged, upload=upload)
+                    reply, received = self.ask(connection, method, staged, upload=upload)()
                     receipt = reply.receipt
                 else:
                     receipt = connection.call(method, staged, session=self.id, upload=upload)
@@ -168,7 +171,7 @@ class Session:
 
     def download(self, positions: list[int] | None = None, channel: Channel | None = None) -> Snapshot:
         with self.stopwatch.measure("download"):
-            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", positions=positions))
+            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", positions=positions)())
         assert received is not None
         return self.absorb(received, positions)
 
@@ -179,17 +182,22 @@ class Session:
         staged: Sequence[idl.Piece] = (),
         positions: list[int] | None = None,
         **arguments: Any,
-    ) -> tuple[Any, Received | None]:
-        """Make a call that may be answered with weights."""
+    ) -> Answer:
+        """Send a call that may be answered with weights."""
         if self._layout is None:
             self._learn(connection.call("describe"))
         base = self.latest if positions is None else None
         have = None if base is None else base.version.message()
         download = idl.Download(codec=self._codec, have=have, tensors=positions)
         limit = 0 if self._layout is None else blobs.largest_size(self._layout)
-        reply = connection.call(method, staged, limit, session=self.id, download=download, **arguments)
-        weights = reply if isinstance(reply, idl.Weights) else reply.weights
-        return reply, Received(weights, connection.take(weights.blob.piece), base) if weights else None
+        await_reply = connection.begin(method, staged, limit, session=self.id, download=download, **arguments)
+
+        def answer() -> tuple[Any, Received | None]:
+            reply = await_reply()
+            weights = reply if isinstance(reply, idl.Weights) else reply.weights
+            return reply, Received(weights, connection.take(weights.blob.piece), base) if weights else None
+
+        return answer
 
     def absorb(self, received: Received, positions: list[int] | None = None) -> Snapshot:
         """The base is immutable and is named in the call, so a lost reply or a race cannot cause drift."""

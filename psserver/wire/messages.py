@@ -74,7 +74,7 @@ def serialize(header: Header, body: object) -> list[memoryview]:
 
 def _write(out: list[Any], kind: int, detail: Any, value: Any) -> None:
     if kind == TType.STRUCT:
-        for name, field_kind, field_detail, prefix in _fields(type(value))[0].values():
+        for name, field_kind, field_detail, prefix in _fields(value.__class__)[0].values():
             if (item := getattr(value, name)) is None:
                 continue
             if field_kind in _SCALARS:
