@@ -23,7 +23,7 @@ class Trace:
     needs: list[tuple[float, str]] = field(default_factory=list)
     uses: list[tuple[float, int]] = field(default_factory=list)  # when, and of which step
     applied: list[float] = field(default_factory=list)  # when each receipt came
-    forecasts: list[tuple[float, str]] = field(default_factory=list)
+    forecasts: list[tuple[float, float, str]] = field(default_factory=list)  # asked, answered, and who
 
 
 def _work(address: str, prefetch: str, until: float, index: int) -> Trace:
@@ -38,8 +38,9 @@ def _work(address: str, prefetch: str, until: float, index: int) -> Trace:
             began = time.monotonic()
             trace.uses.append((began, step))
             time.sleep(0.005)  # so that the ps has heard of this step; the question is who comes after it
-            if arrivals := predictor.forecast():
-                trace.forecasts.append((time.monotonic(), arrivals[0].worker))
+            asked, arrivals = time.monotonic(), predictor.forecast()
+            if arrivals:
+                trace.forecasts.append((asked, time.monotonic(), arrivals[0].worker))
             time.sleep(max(0, began + jitter.gauss(period, 0.05 * period) - time.monotonic()))
             client.non_blocking_upload(gradient).add_done_callback(lambda _: trace.applied.append(time.monotonic()))
     return trace
@@ -53,14 +54,13 @@ def measure(prefetch: str, seconds: float) -> float:
     trace = Trace(**{name: sorted(item for t in traces for item in getattr(t, name)) for name in vars(Trace())})
     needs, applied = trace.needs, trace.applied
     behind = statistics.mean(max(0, bisect.bisect(applied, at) - step) for at, step in trace.uses)
-    named = statistics.mean(
-        needs[bisect.bisect(needs, (at,))][1] == n for at, n in trace.forecasts if at < needs[-1][0]
-    )
+    judged = [forecast for forecast in trace.forecasts if forecast[1] < needs[-1][0]]
+    asked, answered = (statistics.mean(needs[bisect.bisect(needs, (f[i],))][1] == f[2] for f in judged) for i in (0, 1))
     downloads = status.stopwatch["download"]["count"]
     print(
         f"{prefetch:6} {len(needs):,} steps: weights in time {status.prefetch_hit_rate:.1%}, "
         f"{downloads / len(needs):.2f} transfers a step, {behind:.2f} versions behind when used, "
-        f"next worker named {named:.1%}",
+        f"next worker named {asked:.1%} (next after the answer is read: {answered:.1%})",
         flush=True,
     )
     return behind

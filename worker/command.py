@@ -86,7 +86,7 @@ def _work(args: argparse.Namespace) -> None:
             loop = Loop(session, prefetcher, trainer, job)
             loop.run()
     finally:
-        session.close(prefetcher.report(), finish=False)
+        prefetcher.close(finish=False)
     log.info("the job %s", "was stopped" if loop.state == idl.JobState.STOPPING else "is finished")
     log.info("stopwatch\n%s", stopwatch.table(name, session.stopwatch.timings()))
 

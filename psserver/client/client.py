@@ -49,9 +49,9 @@ class Client:
         _check_choice("codec", codec, codecs.BY_NAME)
         _check_choice("prefetch", prefetch, prefetching.MODES)
         self._session = Session(Target.of(spec, timeout, token, tls_ca), codecs.BY_NAME[codec], name)
+        self._session.main.run(lambda _: None)
         self._prefetcher = prefetching.Prefetcher(self._session, prefetch)
         self._base: Version | None = None  # of the last snapshot that the caller was given
-        self._session.main.run(lambda _: None)
 
     def initialize(self, weights: Values) -> bool:
         """Set the first weights. True for the first caller; later ones must name the same tensors."""
@@ -110,13 +110,13 @@ class Client:
 
     def close(self) -> None:
         """Finish the background calls, and leave."""
-        self._session.close(self._prefetcher.report())
+        self._prefetcher.close(finish=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._session.close(self._prefetcher.report(), finish=kind is not KeyboardInterrupt)
+        self._prefetcher.close(finish=kind is not KeyboardInterrupt)
 
     def _upload(self, outgoing: Outgoing) -> Receipt:
         receipt = self._session.upload(outgoing)

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import idl
 from psserver.client.connection import Connection
 from psserver.client.session import Answer, Received, Session
 from psserver.client.snapshot import Snapshot
-from psserver.errors import PSError
 
 MODES = ("off", "eager", "timed")
 
@@ -42,6 +43,21 @@ class Prefetcher:
         self._last_step: float | None = None
         self._transfer: float | None = None
         self._hits = self._misses = self._pushes = self._wasted_bytes = 0
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        if mode != "off":
+            # A daemon thread, since a parked call must not keep a program from exiting.
+            threading.Thread(target=self._serve, name="psserver-prefetch", daemon=True).start()
+
+    def close(self, *, finish: bool) -> None:
+        """Closes the session too, leaving the report with the ps."""
+        self._session.close(self.report(), finish=finish)
+        self._mode = "off"  # so a later call fails as on any closed session
+        self._orders.put(None)
+
+    def _serve(self) -> None:
+        while (fetch := self._orders.get()) is not None:
+            fetch()
+            del fetch  # it holds a snapshot
 
     def report(self) -> idl.Report:
         return idl.Report(
@@ -67,8 +83,7 @@ class Prefetcher:
             parked = self._channel.if_connected(lambda c: self._park(c, prefetch)) if self._mode == "timed" else None
             self._pending = Future()
             self._began, self._last_step, self._transfer = self._clock(), step, None
-            # A daemon thread, since a parked call must not keep a program from exiting.
-            threading.Thread(target=self._fetch, args=(prefetch, parked, self._pending), daemon=True).start()
+            self._orders.put(partial(self._fetch, prefetch, parked, self._pending))
             return snapshot
 
     def _collect(self, fresh: bool) -> Snapshot:
@@ -107,10 +122,8 @@ class Prefetcher:
                 self._transfer = self._clock() - released
             result.set_result(_Fetched(snapshot, self._clock(), len(received.data)))
             self._pushes += 1
-        except BaseException as error:
+        except Exception as error:
             result.set_exception(error)  # `next` then downloads, and meets the trouble itself
-            if not isinstance(error, PSError):
-                raise
 
     def _park(self, connection: Connection, prefetch: idl.Prefetch) -> _Parked:
         return _Parked(self._clock(), self._session.ask(connection, "non_blocking_download", prefetch=prefetch))

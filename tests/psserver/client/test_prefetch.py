@@ -40,7 +40,7 @@ def test_hits_misses_and_waste_are_counted(ps, writer):
         writer.upload({"w": np.ones(4)})
         step = prefetcher.next().version.step
     report = prefetcher.report()
-    session.close()
+    prefetcher.close(finish=True)
     assert step == 3  # the push from before the pause was thrown away
     assert (report.prefetch_hits, report.prefetch_misses, report.wasted_bytes) == (1, 2, 16)
 
