@@ -136,10 +136,13 @@ class Job:
     def anchored(self, folder: Path) -> "Job":
         """With absolute paths, which mean the same to every process."""
         names = {"model": (*BUILT_IN_MODELS, NO_MODEL), "data": DATA_SETS, "test_data": DATA_SETS, "out": ()}
+        for key in names:
+            if "://" in (getattr(self, key) or ""):
+                raise InputError(f"{option(key)} is {getattr(self, key)}, but this version takes local paths only")
         paths: dict[str, Any] = {
             key: str((folder / Path(value).expanduser()).absolute())
             for key, value in self.given().items()
-            if key in names and value not in names[key] and "://" not in value
+            if key in names and value not in names[key]
         }
         return dataclasses.replace(self, **paths)
 

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
                 with contextlib.suppress(PSError):  # the ps is starting, or has just ended
                     progress.show(channel.call("get_global_status"))
     if _stamp(summary) == before:
-        raise PSError(f"the job was stopped before its end; psctl run --out {job.out} resumes it")
+        raise PSError(f"the job was stopped before its end; the same command with --out {job.out} resumes it")
 
 
 def _stamp(path: Path) -> int | None:

@@ -74,7 +74,8 @@ class Session:
         self._encoder = UploadEncoder(codec)
         self._sequence = 0
         self._uploading = threading.Lock()
-        self._background = ThreadPoolExecutor(1, "psserver-session")
+        self._background_thread: threading.Thread | None = None
+        self._background = ThreadPoolExecutor(1, "psserver-session", self._note_thread)
         self._room = threading.Semaphore(_QUEUED)
         self._last_queued: Future[Any] | None = None
         self._queueing = threading.Lock()
@@ -111,6 +112,9 @@ class Session:
 
     # Order: a blocking call waits for the queue, then does on this thread what a queued one does on that.
 
+    def _note_thread(self) -> None:
+        self._background_thread = threading.current_thread()
+
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         self._room.acquire()
         with self._queueing:
@@ -124,6 +128,8 @@ class Session:
 
     def drain(self) -> None:
         """Wait for all that has been queued so far."""
+        if threading.current_thread() is self._background_thread:
+            return  # a future's callback, which the queue is itself waiting for
         if (future := self._last_queued) is not None and not future.done():
             wait([future])
         if future is not None and future.cancelled():

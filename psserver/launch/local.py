@@ -102,6 +102,9 @@ class LocalCluster:
             return False
         if status is not None:
             self._recover(ps, status, retry=self._published)
+            for worker in workers:
+                if worker.poll() == 0:  # it was told that the job is over, but the checkpoint may be older
+                    worker.restart()
         for worker in workers:
             if (status := worker.poll()) not in (None, 0):
                 assert status is not None

@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import socket
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -76,7 +77,7 @@ class Daemon:
 
     def _largest_blob(self) -> int:
         if not self._store.store.initialized:
-            return self._budget.capacity
+            return sys.maxsize  # the budget decides
         return max(
             self._largest_upload(),
             limits.FRAME_BYTES if self._prepared.model is None else limits.PREDICT_BYTES,
@@ -103,7 +104,7 @@ class Daemon:
             self._await_goodbyes()
         listener.close()
         store.closed = True  # so the last checkpoint holds every upload that was acknowledged
-        if store.finished.is_set():
+        if store.all_applied.is_set():
             _await_any(store.exported, tasks[-1])
         saved = self._checkpoint()
         if not store.exported.is_set():
@@ -161,7 +162,9 @@ class Daemon:
 
     def _finish_when_done(self) -> PSError | None:
         """Returning ends the ps."""
-        self._store.finished.wait()
+        self._store.all_applied.wait()
+        self._checkpoint()  # before workers hear of the end, or a crash now would leave work and nobody to do it
+        self._store.finished.set()
         self._await_goodbyes()
         while True:
             try:

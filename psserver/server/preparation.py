@@ -13,7 +13,7 @@ from psserver.keras import runtime
 from psserver.server import settings
 from psserver.store.checkpoint import Checkpoint
 from psserver.store.coordinator import Rules
-from psserver.store.store import layout_of
+from psserver.store.store import layout_of, progress_of
 
 if TYPE_CHECKING:
     from psserver.keras.served import ServedModel
@@ -45,7 +45,7 @@ def prepare(given: Job, checkpoint: Checkpoint | None, device: str) -> Prepared:
         samples, compiled = len(model.data.train), model.compiled_optimizer(job)
         signatures = model.signature, model.data.signature
     optimizer = settings.choose_optimizer(job, compiled)
-    job = settings.complete(job, samples)
+    job = settings.complete(job, samples, *(progress_of(checkpoint) if checkpoint else (0, 0)))
     prepared = Prepared(given, Description(job, optimizer, *signatures), settings.rules(job, optimizer, samples), model)
     if checkpoint is not None and before is not None:
         _check_resumable(prepared, before, checkpoint)

@@ -65,8 +65,8 @@ def _momentum(name: str, job: Job) -> float:
     return 0.5 if name == "momentum" else 0.0
 
 
-def complete(job: Job, samples: int | None) -> Job:
-    """Fill in the flags whose defaults depend on other flags or on the data."""
+def complete(job: Job, samples: int | None, steps_done: int = 0, samples_done: int = 0) -> Job:
+    """Fill in the flags whose defaults depend on other flags, the data or a checkpoint's progress."""
     assert job.workers is not None
     if job.max_staleness is not None and job.mode != "bounded":
         raise InputError(f"--max-staleness needs --mode bounded, but the mode is {job.mode}")
@@ -79,7 +79,8 @@ def complete(job: Job, samples: int | None) -> Job:
             schedule="cosine" if _is_tuned(job) or job.decay_steps else "constant",
         )
     )
-    steps = _steps(job, samples)
+    # Counted from the checkpoint, so that the cosine still ends with the job after a change of batch size.
+    steps = None if samples is None else steps_done + _steps_left(job, samples, samples_done)
     if job.warmup_steps is None:
         tuned = _is_tuned(job) and job.schedule == "cosine"
         job = dataclasses.replace(job, warmup_steps=int(_TUNED_WARMUP * steps) if tuned and steps else 0)
@@ -102,11 +103,12 @@ def _plan(job: Job, samples: int | None) -> Plan | None:
     return Plan(samples, job.epochs, job.batch_size * job.local_steps)
 
 
-def _steps(job: Job, samples: int | None) -> int | None:
+def _steps_left(job: Job, samples: int, samples_done: int) -> int:
     plan = _plan(job, samples)
-    if plan is None:
-        return None
-    return plan.epochs * math.ceil(plan.samples / (plan.lease_samples * _gate(job).gradients))
+    assert plan is not None
+    per_step = plan.lease_samples * _gate(job).gradients
+    epochs, rest = divmod(max(0, plan.total - samples_done), samples)
+    return epochs * math.ceil(samples / per_step) + math.ceil(rest / per_step)
 
 
 def rules(job: Job, optimizer: Optimizer, samples: int | None) -> Rules:

@@ -47,7 +47,7 @@ class StoreService(ConnectionCalls):
         self.writer = Semaphore()
         self.closed = False
         self.checkpointed: Version | None = None
-        self.finished, self.exported, self.stopping = Event(), Event(), Event()
+        self.all_applied, self.finished, self.exported, self.stopping = Event(), Event(), Event(), Event()
         self._description, self._emit = description.to_json(), emit
         self._transfers = Transfers(self.store, self.stopwatch)
         self._writer_pool = Pool(1)
@@ -70,7 +70,7 @@ class StoreService(ConnectionCalls):
     def notify(self) -> None:
         """Wake the calls that wait for a step, a lease or a departure."""
         if self.coordinator.ledger is not None and self.coordinator.ledger.finished:
-            self.finished.set()
+            self.all_applied.set()
         changed, self._changed = self._changed, Event()
         changed.set()
 

@@ -97,6 +97,7 @@ class Coordinator:
 
     def leave(self, session: Session) -> None:
         self._depart(session, LEFT, "left")
+        self.sessions.forget_old_visitors()
 
     def expire(self) -> None:
         now = self._clock()

@@ -16,6 +16,8 @@ from psserver.phases import PHASES
 
 ACTIVE, LEFT, LOST = "active", "left", "lost"
 
+_VISITORS_KEPT = 100
+
 
 @dataclass
 class Session:
@@ -89,6 +91,12 @@ class Sessions(dict[str, Session]):
         )
         self[session_id] = Session(session_id, status)
         return self[session_id]
+
+    def forget_old_visitors(self) -> None:
+        """Clients that said goodbye will never retry. Workers are kept, for the summary."""
+        visitors = [s.id for s in self.values() if s.status.state == LEFT and not s.status.device]
+        for session_id in visitors[:-_VISITORS_KEPT]:
+            del self[session_id]
 
     def active(self) -> list[Session]:
         return [session for session in self.values() if session.active]

@@ -110,3 +110,9 @@ class Store:
 
 def layout_of(checkpoint: Checkpoint) -> Layout:
     return Layout.of(from_plain(idl.Tensor, tensor) for tensor in checkpoint.state["layout"])
+
+
+def progress_of(checkpoint: Checkpoint) -> tuple[int, int]:
+    """Its steps, and its applied samples of the job's data."""
+    saved = checkpoint.state["coordinator"]
+    return saved["step"], saved["cursor"] - sum(stop - start for start, stop in saved["unapplied"])

@@ -15,6 +15,7 @@ from tests.daemons import assert_one_line, run
         ("ps-daemon --cluster-spec ADDRESS --out bad.json", 2, "cannot use"),
         ("worker-daemon --cluster-spec ADDRESS --data absent", 2, "no data at"),
         ("psctl run --data absent", 2, "no data at"),
+        ("psctl run --out s3://bucket/job", 2, "local paths only"),
         ("psctl run --workers 0", 2, "'0' is not a whole number of 1 or more"),
         ("psctl run --model none", 2, "nothing to train"),
         ("psctl status --cluster-spec ADDRESS --timeout 0", 1, "cannot reach ps 0"),

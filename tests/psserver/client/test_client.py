@@ -122,6 +122,16 @@ def test_concurrent_clients_lose_no_update_and_never_see_half_of_one(ps, codec):
         assert max(pool.map(work, range(4))) == 20
 
 
+def test_callback_of_a_future_may_make_a_blocking_call(ps, client):
+    seen = Future()
+    ps.signal(signal.SIGSTOP)
+    first = client.non_blocking_upload({"w": ONES})
+    first.add_done_callback(lambda _: seen.set_result(client.download()))
+    client.non_blocking_upload({"w": ONES})
+    ps.signal(signal.SIGCONT)
+    assert seen.result(30)["w"][0] == -1
+
+
 def test_threads_may_share_a_client(client):
     with ThreadPoolExecutor(4) as pool:
         steps = pool.map(lambda _: client.upload({"w": ONES}).version.step, range(100))

@@ -166,7 +166,7 @@ def test_connections_are_limited_with_a_clear_refusal(daemons):
 def test_bytes_in_flight_make_a_caller_wait_and_then_refuse_it(daemons):
     ps = daemons.plain_store("--max-in-flight", 4, "--stall-timeout", 3, limits=MEMORY_CAP)
     with connect(ps.address) as holder, connect(ps.address) as other:
-        with pytest.raises(PSError, match="limit of 4,194,304"):
+        with pytest.raises(PSError, match="4,194,304 bytes in flight; raise its --max-in-flight"):
             other.call("echo", payload=bytes(5 << 20))
         holder.call("stage", piece=idl.Piece(total=3 << 20, chunks=[]))
         assert other.call("echo", payload=b"small calls pass") == b"small calls pass"

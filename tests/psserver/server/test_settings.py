@@ -40,6 +40,12 @@ def test_named_rate_is_constant_and_the_default_cosine_spans_the_job():
     assert (tuned.schedule, tuned.warmup_steps, tuned.decay_steps) == ("cosine", 2, 38)
 
 
+def test_cosine_of_a_resumed_job_ends_with_it():
+    for batch_size, steps in ((10, 100), (50, 55 + 9)):
+        resumed = settings.complete(job(epochs=10, batch_size=batch_size), 100, steps_done=55, samples_done=550)
+        assert resumed.warmup_steps + resumed.decay_steps == steps
+
+
 @pytest.mark.parametrize(
     "flags",
     [{"max_staleness": 2}, {"schedule": "cosine"}, {"schedule": "constant", "decay_steps": 5}, {"momentum": 0.9}],

@@ -1,0 +1,72 @@
+"""The queue in front of the model, with a model that doubles its input."""
+
+from types import SimpleNamespace
+
+import gevent
+import numpy as np
+import pytest
+from gevent.queue import Queue
+
+import idl
+from psserver import PSError, limits
+from psserver.server.predict_service import PredictService
+from psserver.stopwatch import Stopwatch
+from tests.psserver.store.rig import Rig
+
+
+class Doubling:
+    classes = ()
+
+    def __init__(self):
+        self.passes = 0
+
+    def conform(self, inputs):
+        return inputs
+
+    def load(self, arrays):
+        pass
+
+    def infer(self, inputs):
+        self.passes += 1
+        if (inputs < 0).any():
+            raise ValueError("negative")
+        return 2 * inputs
+
+
+@pytest.fixture
+def model():
+    return Doubling()
+
+
+@pytest.fixture
+def service(model):
+    return PredictService(SimpleNamespace(store=Rig().store, stopwatch=Stopwatch()), Queue(), model)
+
+
+def ask(service, value):
+    peer = SimpleNamespace(assembly=SimpleNamespace(take=lambda: np.float32([value]).view("u1")))
+    try:
+        answer = service.predict(peer, idl.Batch(shape=[1], dtype="float32"))
+    except PSError as error:
+        return error
+    return np.frombuffer(answer.outputs.piece.chunks[0], "f4")[0]
+
+
+def answers(service, values):
+    """All are asked before the model starts on any."""
+    calls = [gevent.spawn(ask, service, value) for value in values]
+    answering = gevent.spawn(service.answer_requests)
+    gevent.joinall(calls)
+    answering.kill()
+    return [call.value for call in calls]
+
+
+def test_waiting_calls_share_one_pass_and_one_too_many_is_refused(service, model):
+    *served, refused = answers(service, range(limits.PREDICT_QUEUE + 1))
+    assert served == [2 * value for value in range(limits.PREDICT_QUEUE)]
+    assert (refused.code, model.passes) == (idl.ErrorCode.BUSY, 1)
+
+
+def test_input_that_fails_the_model_fails_only_its_own_call(service):
+    first, failed, last = answers(service, [1, -1, 3])
+    assert (first, str(failed), last) == (2, "the model failed on this input: negative", 6)
