@@ -30,7 +30,7 @@ def number(kind: type[int] | type[float], lowest: float, below: float = math.inf
 
     def parse(text: str) -> float:
         try:
-            value = kind(text)
+            value = kind(text.removesuffix(".0"))
         except ValueError:
             value = math.nan
         if not lowest <= value < below or (strict and value == lowest):
@@ -122,7 +122,7 @@ class Job:
             if isinstance(value, list | dict):
                 raise InputError(f"{key} must be a single value")
             try:
-                parsed[key] = None if value is None else flags[key].metadata["type"](str(value))
+                parsed[key] = None if value is None else flags[key].metadata["type"](str(value).strip())
             except argparse.ArgumentTypeError as error:
                 raise InputError(f"{key}: {error}") from None
         return cls(**parsed)

@@ -16,6 +16,7 @@ from psserver.job import Job, unknown_key
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\[\]]+))(?::(?P<port>[^:/]*))?")
 _HOST = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?")
+_COMMENT_LINE = re.compile(r"^[ \t]*//.*$", re.MULTILINE)
 _TOP_KEYS = ("ps", "worker", "job", "token_file", "tls_ca")
 _SYNONYMS = {"cn": "worker", "workers": "worker"}
 
@@ -82,6 +83,7 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> Any:
+    text = _COMMENT_LINE.sub("", text)
     try:
         return json.loads(text, object_pairs_hook=_Pairs)
     except (ValueError, RecursionError):

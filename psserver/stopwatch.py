@@ -7,7 +7,7 @@
 import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +15,7 @@ import idl
 from psserver.phases import PHASES
 
 _HIDEABLE = ("encode", "upload", "download", "decode")
+_BATCH = 256
 _BUCKETS_PER_DOUBLING = 16  # so a percentile is within 2.2%
 
 
@@ -38,17 +39,25 @@ class Stopwatch:
         self._clock = clock
         self._has_step = has_step
         self._lock = threading.Lock()
+        self._unsorted: deque[tuple[str, float, float]] = deque()
         self._phases = {name: _Phase() for name in PHASES}
         # Seconds waited in the past, and when the current wait began. One tuple, read without the lock.
         self._waited: tuple[float, float | None] = (0.0, None)
 
     def record(self, phase: str, seconds: float, hidden: float = 0.0) -> None:
-        bucket = round(math.log2(max(seconds, 1e-7)) * _BUCKETS_PER_DOUBLING)
+        # Sorted in batches: just after a large blob, every line of code here would be a cache miss.
+        self._unsorted.append((phase, seconds, hidden))
+        if len(self._unsorted) > _BATCH:
+            self._sort()
+
+    def _sort(self) -> None:
         with self._lock:
-            entry = self._phases[phase]
-            entry.total += seconds
-            entry.hidden += hidden
-            entry.buckets[bucket] += 1
+            while self._unsorted:
+                phase, seconds, hidden = self._unsorted.popleft()
+                entry = self._phases[phase]
+                entry.total += seconds
+                entry.hidden += hidden
+                entry.buckets[round(math.log2(max(seconds, 1e-7)) * _BUCKETS_PER_DOUBLING)] += 1
 
     def start(self) -> tuple[float, float]:
         """A mark for `stop`, for a phase that no `with` block can enclose."""
@@ -78,6 +87,7 @@ class Stopwatch:
             self.record("wait", seconds)
 
     def timings(self) -> dict[str, idl.Timing]:
+        self._sort()
         with self._lock:
             return {
                 name: idl.Timing(

@@ -39,6 +39,10 @@ def too_narrow(input_shape, num_classes):
     return small(input_shape, 2)
 
 
+def constrained(input_shape, num_classes):
+    return _compiled(input_shape, num_classes, [layers.Dense(4, kernel_constraint="non_neg")], "sgd")
+
+
 def uncompiled(input_shape, num_classes):
     return keras.Sequential([keras.Input(input_shape), layers.Flatten(), layers.Dense(num_classes)])
 

@@ -116,7 +116,15 @@ def _build(name: str, data: Dataset) -> Any:
     if type(model).train_step is not keras.Model.train_step:
         raise InputError(f"{name} overrides train_step, which workers cannot honour; override compute_loss instead")
     if not model.built:
-        model(np.zeros((1, *data.input_shape), np.float32))
+        try:
+            model(np.zeros((1, *data.input_shape), np.float32))
+        except Exception as error:
+            raise InputError(
+                f"{name} cannot take samples of shape {data.input_shape}: {usercode.explain(error)}"
+            ) from None
+    for weight in model.trainable_weights:
+        if weight.constraint is not None:
+            raise InputError(f"{name} has a constraint on {weight.path}, which the ps cannot honour; remove it")
     return model
 
 

@@ -21,6 +21,7 @@ def load(tmp_path, content):
         '{"PS": {"ip": " 127.0.0.1", "PORT": "9090"}, "Workers": [{"host": "127.0.0.1", "port": 9091.0}]}',
         '{\r\n\t"ps": ["127.0.0.1:9090",],\r\n\t"worker": ["127.0.0.1:9091"],\r\n}',
         "# ours\nps:\n  - 127.0.0.1:9090\nworker: [127.0.0.1:9091]\njob:\n",
+        "// ours\n" + PLAIN,
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
     ],
@@ -36,7 +37,7 @@ def test_an_address_is_a_spec(text, host):
 
 
 def test_job_section_is_read_like_flags_with_paths_beside_the_spec(tmp_path):
-    job = "job:\n  Batch-Size: 010\n  prefetch: off\n  learning_rate: 1e-3\n  blocking: yes\n  data: mine\n"
+    job = "job:\n  Batch-Size: 010.0\n  prefetch: ' off'\n  learning_rate: 1e-3\n  blocking: yes\n  data: mine\n"
     expected = Job(batch_size=10, prefetch="off", learning_rate=0.001, blocking=True, data=str(tmp_path / "mine"))
     assert load(tmp_path, "ps: [a:1]\nworker: [b]\n" + job).job == expected
 
