@@ -38,8 +38,9 @@ def choose_optimizer(job: Job, compiled: Optimizer | None) -> Optimizer:
         base = compiled
     else:
         name = job.optimizer or ("sgd" if job.model == NO_MODEL else "adam")
-        rate = _TUNED_RATES[job.model or ""] if _is_tuned(job) else _RATES[name]
-        base = Optimizer(name, rate, _momentum(name, job), weight_decay=0.004 if name == "adamw" else 0.0)
+        base = Optimizer(name, _RATES[name], _momentum(name, job), weight_decay=0.004 if name == "adamw" else 0.0)
+        if _is_tuned(job):
+            base = _tuned(base, job)
     if job.momentum and base.name in ("sgd", "adagrad"):
         raise InputError(f"--momentum has no meaning for {base.name}; use --optimizer momentum or adam")
     given = job.given()
@@ -50,6 +51,14 @@ def choose_optimizer(job: Job, compiled: Optimizer | None) -> Optimizer:
 
 def _is_tuned(job: Job) -> bool:
     return job.model in _TUNED_RATES and job.optimizer in (None, "adam", "adamw") and job.learning_rate is None
+
+
+def _tuned(adam: Optimizer, job: Job) -> Optimizer:
+    rate = _TUNED_RATES[job.model or ""]
+    if job.codec == "topk":  # each weight hears of its gradient only now and then
+        return dataclasses.replace(adam, learning_rate=round(rate * 4 / 3, 4), beta2=0.99)
+    # A short memory damps the swings that stale gradients set off.
+    return dataclasses.replace(adam, learning_rate=rate, beta2=adam.beta2 if adam.momentum else 0.95)
 
 
 def _momentum(name: str, job: Job) -> float:
@@ -125,5 +134,7 @@ def announce(job: Job, optimizer: Optimizer) -> str:
         "sync": f"sync with {job.workers} gradient(s) a step (--workers)",
     }[job.mode or ""]
     momentum = "" if optimizer.name in ("sgd", "adagrad") else f", momentum {optimizer.momentum:g}"
+    beta2 = f", beta2 {optimizer.beta2:g}" if optimizer.name.startswith("adam") else ""
     warmup = f" after {job.warmup_steps} warm-up steps" if job.warmup_steps else ""
-    return f"{mode}; {optimizer.name}{momentum}, learning rate {optimizer.learning_rate:g}, {job.schedule}{warmup}"
+    rate = f"learning rate {optimizer.learning_rate:g}, {job.schedule}{warmup}"
+    return f"{mode}; {optimizer.name}{momentum}{beta2}, {rate}"

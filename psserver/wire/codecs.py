@@ -113,7 +113,7 @@ class Int8:
 class TopK:
     """The values of largest magnitude, as bfloat16. Reading *adds* them to `out`."""
 
-    SHARE = 0.01
+    SHARE = 0.015
     AT_LEAST = 256  # so biases and small layers travel whole
 
     def __init__(self, steps: int = 1) -> None:

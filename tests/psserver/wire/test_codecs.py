@@ -72,7 +72,7 @@ def test_topk_keeps_exactly_the_largest(pattern):
         values[::61] *= 100  # what a strided sample sees is not typical
     if pattern == "far apart":
         values[1:-1] = 0
-    expected = np.argsort(-np.abs(values))[: min(2000, np.count_nonzero(values))]
+    expected = np.argsort(-np.abs(values))[: min(3000, np.count_nonzero(values))]
     decoded = round_trip(values, idl.Codec.TOPK)
     np.testing.assert_array_equal(np.flatnonzero(decoded), np.sort(expected))
     np.testing.assert_allclose(decoded[expected], values[expected], rtol=2**-8)
