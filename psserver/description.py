@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from psserver.data.form import Form
 from psserver.errors import PSError
 from psserver.job import Job
 from psserver.store.optimizers import Optimizer
@@ -16,6 +17,7 @@ class Description:
     optimizer: Optimizer
     model_signature: str = ""
     data_signature: str = ""
+    form: Form | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -27,6 +29,7 @@ class Description:
             plain = _known(cls, json.loads(text))
             plain["job"] = Job(**_known(Job, plain["job"]))
             plain["optimizer"] = Optimizer(**_known(Optimizer, plain["optimizer"]))
+            plain["form"] = plain.get("form") and Form.from_plain(plain["form"])
             return cls(**plain)
         except (ValueError, KeyError, TypeError):
             raise PSError("the ps's description of its job cannot be read") from None

@@ -66,8 +66,11 @@ def _flag(metavar: str, parse: Parse | None, text: str) -> Any:
 @dataclass(frozen=True)
 class Job:
     model: str | None = _flag("M", str, "cnn (default), mlp, logistic, FILE.py:FUNCTION, FILE.keras or none")
-    data: str | None = _flag("D", str, "digits (default), or a folder of IDX files")
+    data: str | None = _flag(
+        "D", str, "digits (default), or a file, folder, archive or glob: IDX, images, CSV, LIBSVM, .npz"
+    )
     test_data: str | None = _flag("D", str, "default: the test part of --data, or else a fifth held out")
+    label_column: str | None = _flag("C", str, "of a table, by name or by index from 0 (default: the first)")
     epochs: int | None = _flag("N", COUNT, "default: enough for 50,000 samples, from 5 to 50")
     batch_size: int | None = _flag("N", COUNT, "samples in one worker's batch (default 64)")
     optimizer: str | None = _flag(

@@ -39,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
     add_query("status", queries.status, "show the job's progress and its workers")
     add_query("forecast", queries.forecast, "show which worker needs weights next, and when")
     sub = add_query("predict", queries.predict, "run the live model on samples")
-    sub.add_argument("files", nargs="+", metavar="FILE", help=".npy or IDX, with values as in the training data")
+    sub.add_argument("files", nargs="+", metavar="FILE", help="images, CSV, LIBSVM, .npy or IDX")
     add_query("bench", bench.bench, "measure the link to a ps (its own, without --cluster-spec) and the codecs")
     add_query("stop", queries.stop, "checkpoint the job, and end the ps and its workers")
     return parser

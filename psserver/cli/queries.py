@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from psserver import commands
@@ -14,6 +13,7 @@ from psserver.client.channel import Channel, Target
 from psserver.client.predict import Answer, PredictClient
 from psserver.client.status import Status
 from psserver.data import load
+from psserver.description import Description
 from psserver.errors import PSError
 
 _STOP_SECONDS = 120.0
@@ -73,10 +73,14 @@ def forecast(args: argparse.Namespace) -> None:
 
 
 def predict(args: argparse.Namespace) -> None:
-    inputs = [(file, load.inputs(Path(file))) for file in args.files]
+    for source in args.files:
+        load.check_exists(source)
     with _channel(args) as channel:
-        channel.run(lambda _: None)  # --timeout is for reaching the ps, not for the model's work
-    results = []
+        form = Description.from_json(channel.call("describe").job).form
+    if form is None:
+        raise PSError("this ps is a plain store (--model none), so it cannot predict")
+    inputs, results = [pair for source in args.files for pair in load.inputs(source, form)], []
+    # --timeout is for reaching the ps, not for the model's work.
     with PredictClient(commands.spec_from_flags(args), timeout=max(args.timeout, _PREDICT_SECONDS)) as client:
         for file, samples in inputs:
             try:

@@ -2,11 +2,15 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from psserver.data import labels
+from psserver.data.form import Form, fits
 from psserver.errors import InputError
 from psserver.layout import Array
 from psserver.wire.buffers import bytes_of
@@ -25,6 +29,27 @@ class Samples:
     def take(self, rows: Array) -> "Samples":
         return Samples(self.x[rows], self.y[rows])
 
+    @classmethod
+    def joined(cls, parts: "Mapping[Any, Samples]") -> "Samples":
+        """The parts of one data set, by their files."""
+        (first, like), *others = parts.items()
+        for file, part in others:
+            if part.x.shape[1:] != like.x.shape[1:]:
+                raise InputError(f"{file} has samples of shape {part.x.shape[1:]}, but {first} has {like.x.shape[1:]}")
+        if not others:
+            return like
+        return cls(np.concatenate([p.x for p in parts.values()]), np.concatenate([p.y for p in parts.values()]))
+
+    def ready(self, name: str, form: Form, classes: tuple[str, ...]) -> "Samples":
+        """Checked, in the training data's shape, and with labels as ranks."""
+        if not fits(self.x.shape[1:], form.shape):
+            raise InputError(f"{name} has samples of shape {self.x.shape[1:]}, expected {form.shape}")
+        x = self.x.reshape(len(self), *form.shape)
+        if x.dtype.kind == "f" and not (math.isfinite(x.min()) and math.isfinite(x.max())):
+            row = np.isfinite(x).reshape(len(x), -1).all(axis=1).argmin()
+            raise InputError(f"sample {row} of {name} holds NaN or Inf")
+        return Samples(x, labels.ranks(self.y, classes))
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -33,23 +58,18 @@ class Dataset:
     train: Samples
     test: Samples
     classes: tuple[str, ...]
+    form: Form = field(default=Form(()))
 
     @classmethod
-    def of(cls, name: str, train: Samples, test: Samples | None, seed: int) -> "Dataset":
-        if len(train) < (2 if test is None else 1) or (test is not None and not len(test)):
+    def of(cls, name: str, train: Samples, test: Samples | None, seed: int, form: Form) -> "Dataset":
+        if len(train) < 2 or (test is not None and not len(test)):
             raise InputError(f"{name} has too few samples to train and test on")
-        if test is not None and test.x.shape[1:] != train.x.shape[1:]:
-            raise InputError(f"test samples have shape {test.x.shape[1:]}, but {name} has {train.x.shape[1:]}")
-        labels = np.unique(train.y)
-        if len(labels) < 2:
-            raise InputError(f"every sample in {name} has the label {labels[0]}")
-        if test is None:
-            order, count = shuffled(len(train), seed, -1), math.ceil(_HELD_OUT * len(train))
-            train, test = train.take(np.sort(order[count:])), train.take(np.sort(order[:count]))
-        if len(unseen := np.setdiff1d(test.y, labels)):
-            raise InputError(f"the test data has the label {unseen[0]}, which {name} lacks")
-        train, test = (Samples(part.x, np.searchsorted(labels, part.y).astype(np.int32)) for part in (train, test))
-        return cls(train, test, tuple(map(str, labels)))
+        classes = labels.classes_of(name, train.y)
+        train = train.ready(name, form, classes)
+        if test is not None:
+            return cls(train, test.ready("the test data", form, classes), classes, form)
+        order, count = shuffled(len(train), seed, -1), math.ceil(_HELD_OUT * len(train))
+        return cls(train.take(np.sort(order[count:])), train.take(np.sort(order[:count])), classes, form)
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,46 +1,106 @@
-"""Finds the reader for a `--data` value."""
+"""Finds the files that a `--data` value names, and the reader that their content calls for."""
 
-from pathlib import Path
+import logging
+import re
+from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 
-from psserver.data import idx
+from psserver.data import arrays, files, idx, images, libsvm, tables
 from psserver.data.dataset import Dataset, Samples
-from psserver.errors import InputError, first_line
+from psserver.data.files import File
+from psserver.data.form import Form
+from psserver.errors import InputError
 from psserver.job import DATA_SETS, Job
 from psserver.layout import Array
+
+log = logging.getLogger(__name__)
+
+# Each has `recognises`, `read` and `inputs`. The first to recognise a file gets it.
+_READERS = (idx, arrays, images, libsvm, tables)
+_HEAD_BYTES = 4096
+_TEST = re.compile(r"(?<![a-z])(t10k|test|testing)(?![a-z])|\.t$")
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
 
 
 def for_job(job: Job, *, with_test: bool = True) -> Dataset:
     """A worker needs no test data, so its machine need not have `--test-data`."""
     assert job.data is not None and job.seed is not None
-    train, test = _read(job.data)
-    if job.test_data is not None and not with_test:
-        test = train and train.take(np.arange(1))
-    elif job.test_data is not None:
-        first, second = _read(job.test_data)
-        test = second or first
-    if train is None:
-        raise InputError(f"{job.data} has test files only; training files need names without 'test' or 't10k'")
-    return Dataset.of(job.data, train, test, job.seed)
+    test: Samples | None = None
+    if job.data == "digits":
+        train, form = _digits(), Form((8, 8, 1))
+    else:
+        reader, found = _find(job.data, job.label_column)
+        train_files, test_files = _split(reader, found)
+        if not train_files:
+            raise InputError(f"{job.data} has test files only; training files need names without 'test' or 't10k'")
+        train, form = reader.read(train_files, None, job.label_column)
+        if test_files and job.test_data is None:
+            test = reader.read(test_files, form, job.label_column)[0] if with_test else train.take(np.arange(1))
+        elif reader is arrays:
+            test = arrays.own_test(train_files)
+    if job.test_data is not None:
+        test = for_test(job.test_data, form) if with_test else train.take(np.arange(1))
+    return Dataset.of(job.data, train, test, job.seed, form)
+
+
+def for_test(source: str, form: Form) -> Samples:
+    """A source's test part, or all of it if it has none."""
+    if source == "digits":
+        return _digits()
+    reader, found = _find(source, None)
+    train_files, test_files = _split(reader, found)
+    samples: Samples = reader.read(test_files or train_files, form, None)[0]
+    return samples
+
+
+def inputs(source: str, form: Form) -> list[tuple[str, Array]]:
+    """Each file's samples, for `psctl predict`."""
+    reader, found = _find(source, None)
+    return [(str(file), reader.inputs(file, form)) for file in found]
 
 
 def check_exists(source: str) -> None:
-    if source not in DATA_SETS and not Path(source).exists():
-        raise InputError(f"no data at {source}; give a folder of IDX files, or {' or '.join(DATA_SETS)}")
+    if source not in DATA_SETS and not files.matches(source):
+        raise InputError(f"no data at {source}; give a file, a folder, a glob or {' or '.join(DATA_SETS)}")
 
 
-def _read(source: str) -> tuple[Samples | None, Samples | None]:
-    if source == "digits":
-        return _digits(), None
+def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]]:
     check_exists(source)
-    try:
-        parts = idx.read_folder(Path(source))
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {first_line(error)}; give a folder of IDX files") from None
-    if parts == (None, None):
-        raise InputError(f"{source} holds no IDX files, such as train-images-idx3-ubyte.gz")
-    return parts
+    by_reader: dict[ModuleType | None, list[File]] = {}
+    for file in files.find(source):
+        head = file.read(_HEAD_BYTES)
+        by_reader.setdefault(next((r for r in _READERS if r.recognises(file, head)), None), []).append(file)
+    strays = by_reader.pop(None, [])
+    for main in (idx, images):  # these often come with a list of their files, or of their classes
+        strays += by_reader.pop(tables, []) if main in by_reader else []
+    if not by_reader:
+        raise InputError(f"{source} holds no IDX, image, CSV, LIBSVM or .npz files")
+    (reader, found), *others = by_reader.items()
+    if others:
+        raise InputError(f"{found[0]} and {others[0][1][0]} are of different kinds; keep one data set in a folder")
+    if label_column is not None and reader is not tables:
+        raise InputError(f"--label-column is for tables, and {found[0]} is not one")
+    if strays:
+        log.info("%d file(s) that are not data are passed over, such as %s", len(strays), strays[0])
+    assert reader is not None
+    return reader, found
+
+
+def _split(reader: ModuleType, found: Sequence[File]) -> tuple[list[File], list[File]]:
+    """Training and test files, by their names. Validation files stand in for missing test files."""
+    train: list[File] = []
+    test: list[File] = []
+    validation: list[File] = []
+    for file in found:
+        # An image's own name and its class say nothing of the split.
+        parts = file.parts[:-2] if reader is images else file.parts or (file.name,) * (len(found) > 1)
+        name = "/".join(parts).lower().removesuffix(".gz")
+        (test if _TEST.search(name) else validation if _VALIDATION.search(name) else train).append(file)
+    if test and validation:
+        log.info("%d validation file(s) are not used, such as %s", len(validation), validation[0])
+    return train, test or validation
 
 
 def _digits() -> Samples:
@@ -48,17 +108,3 @@ def _digits() -> Samples:
 
     digits = load_digits()
     return Samples(digits.images.astype(np.uint8)[..., None], digits.target)
-
-
-def inputs(path: Path) -> Array:
-    """The unlabelled samples in a file given to `psctl predict`."""
-    try:
-        with path.open("rb") as file:
-            if file.read(6) == b"\x93NUMPY":
-                array: Array = np.load(path, allow_pickle=False)
-                return array
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from None
-    if idx.is_idx(path):
-        return idx.read_file(path)
-    raise InputError(f"{path} is neither a .npy file nor an IDX file")

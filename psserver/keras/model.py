@@ -13,6 +13,7 @@ import xxhash
 import idl
 from psserver import limits, usercode
 from psserver.data.dataset import Dataset
+from psserver.data.form import fits
 from psserver.errors import InputError, PSError, first_line
 from psserver.job import BUILT_IN_MODELS, Job
 from psserver.keras import builtin
@@ -181,9 +182,3 @@ def _input_shape(model: Any, data: Dataset, name: str) -> tuple[int, ...]:
     if not fits(data.input_shape, shape):
         raise InputError(f"the model {name} takes samples of shape {shape}, but the data has {data.input_shape}")
     return shape
-
-
-def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Whether reshaping keeps each value's meaning: the shapes differ only by ones, or one is flat."""
-    given, needed = ([size for size in s if size != 1] for s in (shape, wanted))
-    return given == needed or (min(len(given), len(needed)) == 1 and np.prod(given) == np.prod(needed))

@@ -10,10 +10,11 @@ import tensorflow as tf
 from predictor.inference import BATCH_ROWS
 from psserver import limits
 from psserver.data.dataset import Dataset
+from psserver.data.form import fits
 from psserver.errors import InputError
 from psserver.job import BUILT_IN_MODELS, Job
 from psserver.keras import optimizers
-from psserver.keras.model import Model, fits
+from psserver.keras.model import Model
 from psserver.layout import Array
 from psserver.store.optimizers import Optimizer
 

@@ -46,7 +46,12 @@ def prepare(given: Job, checkpoint: Checkpoint | None, device: str) -> Prepared:
         signatures = model.signature, model.data.signature
     optimizer = settings.choose_optimizer(job, compiled)
     job = settings.complete(job, samples, *(progress_of(checkpoint) if checkpoint else (0, 0)))
-    prepared = Prepared(given, Description(job, optimizer, *signatures), settings.rules(job, optimizer, samples), model)
+    prepared = Prepared(
+        given,
+        Description(job, optimizer, *signatures, model.data.form if model else None),
+        settings.rules(job, optimizer, samples),
+        model,
+    )
     if checkpoint is not None and before is not None:
         _check_resumable(prepared, before, checkpoint)
     return prepared

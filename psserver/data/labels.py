@@ -1,0 +1,45 @@
+"""Labels as stored become the numbers 0..n-1, in sorted order."""
+
+import re
+
+import numpy as np
+
+from psserver.errors import InputError
+from psserver.layout import Array
+
+_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
+
+
+def _names(labels: Array) -> tuple[list[str], Array]:
+    """One spelling for each distinct label, so that 1, +1 and 1.0 are the same; and each sample's index."""
+    distinct, index = np.unique(labels, return_inverse=True)
+    names = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
+    return [f"{float(name.replace(',', '.')) + 0:.15g}" if _NUMBER.fullmatch(name) else name for name in names], index
+
+
+def classes_of(source: str, labels: Array) -> tuple[str, ...]:
+    names = sorted(set(_names(labels)[0]))
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if len(names) < 2:
+        raise InputError(f"every sample in {source} has the label {names[0]}")
+    for name in (*(n for n in numbers if not float(n).is_integer()), *{"nan", "inf", "-inf"}.intersection(words)):
+        raise InputError(f"{source} has the label {name}, which is not a class; is the label's column the right one?")
+    if len(names) > max(20, len(labels) // 2):
+        raise InputError(f"{source} has {len(names):,} labels for {len(labels):,} samples; is that column the label?")
+    spellings: dict[str, str] = {}
+    for word in words:
+        if spellings.setdefault(word.casefold(), word) != word:
+            raise InputError(f"{source} has the labels {spellings[word.casefold()]!r} and {word!r}; use one spelling")
+    if len(words) == 1 < len(numbers) and np.count_nonzero(labels == words[0]) == 1:
+        raise InputError(f"{source} has the label {words[0]!r} once, among numbers; remove or mend that row")
+    return (*sorted(numbers, key=float), *words)
+
+
+def ranks(labels: Array, classes: tuple[str, ...]) -> Array:
+    names, index = _names(labels)
+    rank = {name: position for position, name in enumerate(classes)}
+    for name in set(names) - rank.keys():
+        raise InputError(f"the test data has the label {name}, which the training data lacks")
+    ranked: Array = np.array([rank[name] for name in names], np.int32)[index]
+    return ranked
