@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import logging
 import os
 import signal
@@ -55,6 +56,8 @@ def _end_with_launcher() -> None:
 
 def run(name: str, command: Callable[[], object]) -> int:
     """The exit status: 0 done, 2 bad usage or input, 1 anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and labels may not fit the terminal's encoding
     try:
         command()
         sys.stdout.flush()

@@ -5,6 +5,7 @@ import contextlib
 import glob
 import gzip
 import io
+import re
 import tarfile
 import zipfile
 import zlib
@@ -16,6 +17,7 @@ from typing import BinaryIO, cast
 from psserver.errors import InputError, first_line
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error value
 _READ_ERRORS = (OSError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 
@@ -50,7 +52,7 @@ class File:
             for number, line in enumerate(io.TextIOWrapper(stream, encoding, errors="replace"), 1):
                 if "\ufffd" in line or "\0" in line:
                     raise InputError(f"{self} line {number}: this is not UTF-8 text; save the file as UTF-8")
-                if (stripped := line.strip(" \t\n\x1a\xa0")) and not stripped.startswith("#"):
+                if (stripped := line.strip(" \t\n\x1a\xa0")) and not _COMMENT.match(stripped):
                     yield number, line.rstrip("\n")
 
 

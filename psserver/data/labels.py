@@ -1,6 +1,7 @@
 """Labels as stored become the numbers 0..n-1, in sorted order."""
 
 import re
+import unicodedata
 
 import numpy as np
 
@@ -8,12 +9,15 @@ from psserver.errors import InputError
 from psserver.layout import Array
 
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
+_SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average")
 
 
 def _names(labels: Array) -> tuple[list[str], Array]:
     """One spelling for each distinct label, so that 1, +1 and 1.0 are the same; and each sample's index."""
     distinct, index = np.unique(labels, return_inverse=True)
     names = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
+    # macOS writes the accents in a folder's name as characters of their own.
+    names = [unicodedata.normalize("NFKC", name) for name in names]
     return [f"{float(name.replace(',', '.')) + 0:.15g}" if _NUMBER.fullmatch(name) else name for name in names], index
 
 
@@ -29,10 +33,14 @@ def classes_of(source: str, labels: Array) -> tuple[str, ...]:
         raise InputError(f"{source} has {len(names):,} labels for {len(labels):,} samples; is that column the label?")
     spellings: dict[str, str] = {}
     for word in words:
-        if spellings.setdefault(word.casefold(), word) != word:
-            raise InputError(f"{source} has the labels {spellings[word.casefold()]!r} and {word!r}; use one spelling")
-    if len(words) == 1 < len(numbers) and np.count_nonzero(labels == words[0]) == 1:
-        raise InputError(f"{source} has the label {words[0]!r} once, among numbers; remove or mend that row")
+        if any(unicodedata.category(character) == "Cc" for character in word):
+            raise InputError(f"{source} has the label {word!r}, which holds a control character")
+        # Single letters are classes of their own in either case, as in handwriting.
+        if (other := spellings.setdefault(word.casefold().rstrip(".") if word[1:] else word, word)) != word:
+            raise InputError(f"{source} has the labels {other!r} and {word!r}; use one spelling")
+        odd = len(words) == 1 < len(numbers) or word.casefold() in _SUMMARY_ROWS
+        if odd and np.count_nonzero(labels == word) == 1:
+            raise InputError(f"{source} has the label {word!r} once, which is hardly a class; remove or mend that row")
     return (*sorted(numbers, key=float), *words)
 
 

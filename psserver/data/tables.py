@@ -16,7 +16,7 @@ from psserver.errors import InputError
 from psserver.layout import Array
 
 _LABEL_NAMES = ("label", "labels", "class", "target")
-_MISSING = ("", "na", "n/a", "nan", "null", "?", "-", "#n/a")
+_MISSING = ("", "na", "n/a", "nan", "null", "?", "-")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".data")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -91,7 +91,7 @@ def _read(table: _Table, positions: list[int], label: int | None) -> Samples:
         if len(row) < table.width or any(row[table.width :]):
             like = "the header" if table.header else "the first row"
             raise InputError(f"{where}: {len(row)} values, expected {table.width} as in {like}")
-        if label is not None and row[label].lower() in _MISSING:
+        if label is not None and (row[label].lower() in _MISSING or row[label].startswith("#")):
             raise InputError(f"{where}: the label is missing ({row[label]!r})")
         labels.append("" if label is None else row[label])
         values.append(_numbers(marks.plain([row[p] for p in positions], where), where, table, positions))
@@ -134,7 +134,8 @@ def _numbers(row: list[str], where: str, table: _Table, positions: list[int]) ->
     limit = float(np.finfo(np.float32).max)
     at = next(i for i, cell in enumerate(row) if not cells.is_number(cell) or not abs(float(cell)) <= limit)
     column = repr(table.header[positions[at]]) if table.header else positions[at]
-    raise InputError(f"{where}, column {column}: {row[at][:40]!r} is not a number; is --label-column right?")
+    remedy = "fill it in or remove the row" if row[at].lower() in _MISSING else "only the --label-column may hold text"
+    raise InputError(f"{where}, column {column}: {row[at][:40]!r} is not a number; {remedy}")
 
 
 def _label_in(table: _Table, form: Form) -> int | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 from thrift.protocol import TBinaryProtocol, TMultiplexedProtocol
 from thrift.transport import TSocket, TTransport
 
@@ -60,6 +61,13 @@ def test_psctl_answers_in_mid_training(job):
     assert status["version"]["step"] >= answer["version"]["step"] > 0
     assert {arrival["worker"] for arrival in psctl(job, "forecast", "--json")} == {"worker-0", "worker-1"}
     assert "worker-1" in psctl(job, "forecast")
+
+
+def test_psctl_predict_reads_pictures_and_tables(job):
+    Image.fromarray(IMAGES[2]).resize((32, 32), Image.Resampling.NEAREST).convert("RGB").save(job.folder / "two.png")
+    np.savetxt(job.folder / "rows.csv", IMAGES[:3].reshape(3, 64), delimiter=",")
+    answers = psctl(job, "predict", "two.png", "rows.csv", "--json")
+    assert [answer["classes"] for answer in answers] == [["2"], ["0", "1", "2"]]
 
 
 def test_every_row_of_an_answer_comes_from_one_version(job):

@@ -30,6 +30,17 @@ def test_cnn_has_under_a_million_parameters_on_28_by_28():
     assert builtin.build("cnn", Dataset(samples, samples, tuple("0123456789"))).count_params() == 813_258
 
 
+@pytest.mark.parametrize("name", ["cnn", "mlp", "logistic"])
+@pytest.mark.parametrize("shape", [(64,), (8, 8), (3, 5, 3)])
+def test_built_in_model_takes_rows_and_images_and_survives_saving(tmp_path, name, shape):
+    samples = Samples(np.random.default_rng(0).random((6, *shape)) * (np.arange(shape[-1]) * 1000), np.arange(6) % 2)
+    model = ServedModel(Job(model=name, seed=0), Dataset(samples, samples, ("a", "b")))
+    model.save(tmp_path / "m.keras")
+    outputs = keras.saving.load_model(tmp_path / "m.keras")(samples.x)
+    np.testing.assert_allclose(outputs, model.infer(samples.x), atol=1e-6)
+    assert np.min(outputs) > 0.01  # so the inputs were scaled
+
+
 def test_tensors_get_their_roles(data):
     roles = [idl.Role._VALUES_TO_NAMES[tensor.role][0] for tensor in served(data, "assorted").layout]
     assert "".join(roles) == "FFF" + "FF" + "TTAA" + "TT"
