@@ -39,15 +39,14 @@ def until(condition, what="the condition"):
 
 
 class Daemon:
-    def __init__(self, name, arguments, folder, env=None, limits=None):
-        self._recipe = name, arguments, folder, env, limits
+    def __init__(self, name, arguments, folder, limits=None):
         self.lines = []
         self._changed = threading.Condition()
         self._ended = False
         self.process = subprocess.Popen(
             command(name, *arguments),
             cwd=folder,
-            env=os.environ | ONE_THREAD | (env or {}),
+            env=os.environ | ONE_THREAD,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -94,8 +93,8 @@ class Daemons:
         self.folder = folder
         self._started = []
 
-    def start(self, name, *arguments, env=None, limits=None):
-        self._started.append(Daemon(name, arguments, self.folder, env, limits))
+    def start(self, name, *arguments, limits=None):
+        self._started.append(Daemon(name, arguments, self.folder, limits))
         return self._started[-1]
 
     def ps(self, *flags, address=None, out=None, **options):
@@ -105,8 +104,10 @@ class Daemons:
         daemon.address, daemon.out, daemon.flags = address, out, flags
         return daemon
 
-    def plain_store(self, *flags, **options):
-        return self.ps("--model", "none", "--learning-rate", 1, *flags, **options).expect("listening on")
+    def plain_store(self, *flags):
+        """With capped memory, so that a runaway allocation fails the test rather than the machine."""
+        cap = {resource.RLIMIT_AS: 3 << 29}
+        return self.ps("--model", "none", "--learning-rate", 1, *flags, limits=cap).expect("listening on")
 
     def again(self, ps, *flags):
         """The same ps command, started anew."""

@@ -28,7 +28,7 @@ def start_ps(daemons, mode):
         "--batch-size",
         16,
     )
-    timing = ("--checkpoint-every", 0.1, "--heartbeat-timeout", 3)
+    timing = ("--checkpoint-every", 0.03, "--heartbeat-timeout", 3)
     return daemons.ps(*job, *timing, "--mode", mode, "--workers", 2, "--exit-when-done")
 
 
@@ -97,8 +97,11 @@ def test_job_goes_from_two_workers_to_four_to_one_by_kill_freeze_and_sigterm(dae
         worker.signal(signal.SIGSTOP)
     workers += [daemons.worker(ps, index) for index in (2, 3)]
     ps.expect("worker-0 is lost: no heartbeat").expect("worker-1 is lost: no heartbeat")
-    workers[2].expect("trains").signal(signal.SIGSTOP)
-    workers[3].expect("trains")
+    starting = workers[2:]
+    while starting:
+        ready = until(lambda: next((worker for worker in starting if "trains" in worker.output), None))
+        ready.signal(signal.SIGSTOP)
+        starting.remove(ready)
     for worker in workers:
         worker.signal(signal.SIGCONT)
     until(lambda: [ps.output.count(f"worker-{i} joined") >= (2 if i < 2 else 1) for i in range(4)] == [True] * 4)

@@ -1,6 +1,5 @@
 """Each trap that a peer can spring in thriftpy2, gevent or zstandard, on a ps with capped memory."""
 
-import resource
 import socket
 import struct
 import threading
@@ -16,14 +15,13 @@ from tests.daemons import Daemons, assert_one_line, run, until
 from tests.psserver.wire.test_codecs import sealed
 from tests.sockets import call_frame, connect, dial, framed, header, is_closed, parse
 
-MEMORY_CAP = {resource.RLIMIT_AS: 1 << 30}
 HUGE = struct.pack("!i", 2**31 - 1)
 
 
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory):
     with Daemons(tmp_path_factory.mktemp("hostile")) as daemons:
-        yield daemons.plain_store("--stall-timeout", 0.5, limits=MEMORY_CAP)
+        yield daemons.plain_store("--stall-timeout", 0.5)
 
 
 @pytest.fixture
@@ -154,7 +152,7 @@ def test_second_ps_cannot_take_the_port(address, tmp_path):
 
 
 def test_connections_are_limited_with_a_clear_refusal(daemons):
-    ps = daemons.plain_store("--max-connections", 2, limits=MEMORY_CAP)
+    ps = daemons.plain_store("--max-connections", 2)
     with connect(ps.address) as healthy:
         with connect(ps.address), pytest.raises(PSError, match="2 connections, its --max-connections"):
             Client(ps.address, timeout=0)
@@ -164,7 +162,7 @@ def test_connections_are_limited_with_a_clear_refusal(daemons):
 
 
 def test_bytes_in_flight_make_a_caller_wait_and_then_refuse_it(daemons):
-    ps = daemons.plain_store("--max-in-flight", 4, "--stall-timeout", 3, limits=MEMORY_CAP)
+    ps = daemons.plain_store("--max-in-flight", 4, "--stall-timeout", 3)
     with connect(ps.address) as holder, connect(ps.address) as other:
         with pytest.raises(PSError, match="4,194,304 bytes in flight; raise its --max-in-flight"):
             other.call("echo", payload=bytes(5 << 20))
@@ -182,7 +180,7 @@ def test_bytes_in_flight_make_a_caller_wait_and_then_refuse_it(daemons):
 
 
 def test_blob_beyond_the_memory_cap_is_refused(daemons):
-    ps = daemons.plain_store(limits=MEMORY_CAP)
+    ps = daemons.plain_store()
     with connect(ps.address) as peer:
         with pytest.raises(PSError, match="no memory"):
             peer.call("stage", piece=idl.Piece(total=2 << 30, chunks=[]))
