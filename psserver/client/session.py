@@ -108,7 +108,9 @@ class Session:
     def initialize(self, layout: Layout, arrays: Sequence[Array]) -> bool:
         encoded = [blobs.encode(position, array, idl.Codec.RAW) for position, array in enumerate(arrays)]
         blob, staged = blobs.pack(encoded, reply=False)
-        return bool(self.main.run(lambda c: c.call("initialize", staged, layout=layout.message(), blob=blob)))
+        first = self.main.run(lambda c: c.call("initialize", staged, layout=layout.message(), blob=blob))
+        self._learn(self.main.call("describe"))  # now, so that a non-blocking call need never wait for it
+        return bool(first)
 
     # Order: a blocking call waits for the queue, then does on this thread what a queued one does on that.
 
