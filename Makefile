@@ -2,17 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PARALLEL ?= --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-slow lint format stubs constraints bench-env
+.PHONY: run test test-slow test-engines lint format stubs constraints bench-env
 
 run: $(VENV)/.core
 	$(BIN)/psctl run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(BIN)/pytest -m 'not slow and not engines' $(PARALLEL) $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
+
+# Needs root. The namespace has only loopback, and everything in it ends with the tests.
+test-engines: $(VENV)/.dev $(VENV)/.engines
+	unshare --net --pid --fork --mount-proc --kill-child sh -c \
+	  'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
+	   PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest -m engines "$$@"; exit $$?' - $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,7 +39,7 @@ bench-env: $(VENV)/.bench
 # Pins what the newest releases resolve to, from an empty environment.
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/pip install --quiet --editable '.[dev,bench]'
+	build/pins/bin/pip install --quiet --editable '.[dev,engines,bench]'
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/pip:
@@ -44,6 +51,6 @@ $(VENV)/.core: setup.cfg constraints.txt | $(BIN)/pip
 	$(PIP) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.dev $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(PIP) --editable '.[$*]'
 	@touch $@

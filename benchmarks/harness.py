@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psserver.launch.local import free_address
+from psserver.addresses import free_address
 from psserver.security import TOKEN_VARIABLE
 
 FASHION = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist

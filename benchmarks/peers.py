@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import harness
 from psserver import Client
-from psserver.launch.local import free_address
+from psserver.addresses import free_address
 from psserver.layout import Array
 
 RATE = 0.01

@@ -6,7 +6,7 @@ import time
 
 from benchmarks import harness
 from psserver import Client
-from psserver.launch.local import free_address
+from psserver.addresses import free_address
 
 WORKERS, KILLS = 2, 3
 

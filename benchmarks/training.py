@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from benchmarks import harness
-from psserver.launch.local import free_address
+from psserver.addresses import free_address
 
 Summary = dict[str, Any]
 SEEDS = (0, 1, 2)

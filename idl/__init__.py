@@ -4,6 +4,8 @@ from pathlib import Path
 
 import thriftpy2
 
-_predict = thriftpy2.load(Path(__file__).with_name("predict.thrift"))
-for _module in (_predict.store, _predict):
+# An included file is loaded once, so all three share the structs of store.thrift.
+_predict, _shards = (thriftpy2.load(Path(__file__).with_name(f"{name}.thrift")) for name in ("predict", "shards"))
+assert _predict.store is _shards.store
+for _module in (_predict.store, _predict, _shards):
     globals().update({name: value for name, value in vars(_module).items() if name[0].isupper()})

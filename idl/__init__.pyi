@@ -35,6 +35,12 @@ class Tensor:
     dtype: str
     role: int = ...
     blend: float = ...
+    table: bool = ...
+
+@dataclass(kw_only=True)
+class Rows:
+    tensor: int
+    ids: bytes | memoryview
 
 @dataclass(kw_only=True)
 class Piece:
@@ -101,6 +107,8 @@ class Upload:
     loss: float | None = ...
     lease: Lease | None = ...
     want_leases: int = ...
+    rows: list[Rows] | None = ...
+    deposit: str | None = ...
 
 class Outcome:
     _VALUES_TO_NAMES: ClassVar[dict[int, str]]
@@ -120,11 +128,13 @@ class Download:
     codec: int = ...
     have: Version | None = ...
     tensors: list[int] | None = ...
+    rows: list[Rows] | None = ...
 
 @dataclass(kw_only=True)
 class Weights:
     version: Version
     blob: Blob
+    ticket: int | None = ...
 
 @dataclass(kw_only=True)
 class Exchanged:
@@ -146,6 +156,7 @@ class Push:
 class Description:
     layout: list[Tensor] | None = ...
     job: str
+    shards: list[str] | None = ...
 
 @dataclass(kw_only=True)
 class Timing:
@@ -164,6 +175,11 @@ class Report:
     wasted_bytes: int = ...
 
 @dataclass(kw_only=True)
+class Spans:
+    now: float
+    spans: bytes | memoryview
+
+@dataclass(kw_only=True)
 class Totals:
     samples_applied: int = ...
     updates_applied: int = ...
@@ -180,6 +196,13 @@ class WorkerStatus:
     state: str
     totals: Totals
     report: Report | None = ...
+    step: dict[str, float] | None = ...
+
+@dataclass(kw_only=True)
+class ShardStatus:
+    address: str
+    bytes_up: int
+    bytes_down: int
 
 @dataclass(kw_only=True)
 class Status:
@@ -192,6 +215,12 @@ class Status:
     samples_total: int | None = ...
     loss: float | None = ...
     checkpoint: Version | None = ...
+    checkpoint_age: float | None = ...
+    samples_per_second: float = ...
+    service_seconds: float = ...
+    staleness: list[int] | None = ...
+    scores: dict[str, float] | None = ...
+    shards: list[ShardStatus] | None = ...
 
 Store: Any
 
@@ -215,3 +244,35 @@ class Answer:
     classes: list[str]
 
 Predict: Any
+
+@dataclass(kw_only=True)
+class Collected:
+    weights: Weights | None = ...
+
+class Action:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    GATHER: ClassVar[int]
+    APPLY: ClassVar[int]
+    REPLACE: ClassVar[int]
+    DROP: ClassVar[int]
+    SEND: ClassVar[int]
+    SEND_STATE: ClassVar[int]
+    STOP: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Entry:
+    action: int
+    deposit: str = ...
+    rate: float = ...
+    ticket: int = ...
+    download: Download | None = ...
+    slots: bool = ...
+
+@dataclass(kw_only=True)
+class Share:
+    version: Version
+    description: Description
+    counts: list[int]
+    state: Piece
+
+Shards: Any

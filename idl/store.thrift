@@ -35,6 +35,13 @@ struct Tensor {
   3: required string dtype,      // a NumPy name; values are little-endian, in C order
   4: Role role = Role.TRAINABLE,
   5: double blend = 1.0,         // AVERAGED: the share that one step's value gets
+  6: bool table = 0,             // its rows, along the first axis, can travel by id
+}
+
+// The blob holds just these rows of a table.
+struct Rows {
+  1: required i32 tensor,
+  2: required binary ids,        // little-endian i64, ascending and distinct
 }
 
 // Part of a run of bytes that may be larger than a frame. The chunks are to be
@@ -107,6 +114,8 @@ struct Upload {
   8: optional double loss,
   9: optional Lease lease,       // commits with this upload
   10: i32 want_leases = 0,       // how many to hold afterwards
+  11: optional list<Rows> rows,
+  12: optional string deposit,   // with several ps: commit this; only `want_leases` counts beside it
 }
 
 enum Outcome {
@@ -126,11 +135,13 @@ struct Download {
   1: Codec codec = Codec.RAW,
   2: optional Version have,      // tensors unchanged since then are left out
   3: optional list<i32> tensors,
+  4: optional list<Rows> rows,   // of tables that are among `tensors`
 }
 
 struct Weights {
   1: required Version version,
   2: required Blob blob,
+  3: optional i64 ticket,        // with several ps: the blob is empty; `collect` this from each
 }
 
 struct Exchanged {
@@ -153,6 +164,7 @@ struct Push {
 struct Description {
   1: optional list<Tensor> layout,
   2: required string job,        // JSON
+  3: optional list<string> shards,   // with several ps: each one's host:port, or "" until it has attached
 }
 
 struct Timing {
@@ -172,6 +184,12 @@ struct Report {
   5: i64 wasted_bytes = 0,
 }
 
+// For the timeline: what a worker's stopwatch has timed since the last call.
+struct Spans {
+  1: required double now,        // on its own clock
+  2: required binary spans,      // three little-endian doubles each: the phase's number, start, seconds
+}
+
 struct Totals {
   1: i64 samples_applied = 0,
   2: i64 updates_applied = 0,
@@ -188,6 +206,13 @@ struct WorkerStatus {
   3: required string state,      // active, left or lost
   4: required Totals totals,
   5: optional Report report,
+  6: optional map<string, double> step,   // seconds in each part of a recent step
+}
+
+struct ShardStatus {
+  1: required string address,
+  2: required i64 bytes_up,
+  3: required i64 bytes_down,
 }
 
 struct Status {
@@ -200,6 +225,12 @@ struct Status {
   7: optional i64 samples_total,
   8: optional double loss,
   9: optional Version checkpoint,
+  10: optional double checkpoint_age,       // seconds
+  11: double samples_per_second = 0.0,      // lately; over the whole job once it is finished
+  12: double service_seconds = 0.0,         // of ps 0's processor time for each update
+  13: optional list<i64> staleness,         // updates that were 0, 1, ... 15, 16 to 31, 32 to 63, ... stale
+  14: optional map<string, double> scores,  // of the latest evaluation
+  15: optional list<ShardStatus> shards,
 }
 
 service Store {
@@ -221,8 +252,8 @@ service Store {
   // The caller makes up its session id, so that it outlives a restart of the ps.
   void join(1: required string session, 2: string name = "", 3: string device = "")
       throws (1: Failure failure),
-  JobState heartbeat(1: required string session, 2: Report report) throws (1: Failure failure),
-  void leave(1: required string session, 2: Report report) throws (1: Failure failure),
+  JobState heartbeat(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
+  void leave(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
 
   // Calls that wait do so for a second at most, then answer with what they have.
   Grant claim(1: required string session, 2: i32 want_leases = 1) throws (1: Failure failure),

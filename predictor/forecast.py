@@ -1,6 +1,8 @@
 """Turns the queue's events into each worker's next arrival, and the time to release its weights."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import idl
 from predictor.estimate import Estimate
@@ -8,6 +10,7 @@ from predictor.events import Event, Joined, Left, StepBegan, Uploaded
 
 DEVIATIONS = 2.5
 TIMER_SLACK = 0.002  # seconds by which a timer or a thread may be late
+_PAST = 300  # arrivals
 
 
 @dataclass
@@ -20,8 +23,17 @@ class _Worker:
     reports_steps: bool = False
 
 
+class PastArrival(NamedTuple):
+    """Both are seconds after the worker's arrival before."""
+
+    worker: str
+    forecast: float
+    actual: float
+
+
 class Forecaster:
     def __init__(self) -> None:
+        self.past: deque[PastArrival] = deque(maxlen=_PAST)
         self._workers: dict[str, _Worker] = {}
 
     def observe(self, event: Event) -> None:
@@ -35,20 +47,23 @@ class Forecaster:
             else:
                 self._step_began(worker, event)
 
-    @staticmethod
-    def _uploaded(worker: _Worker, event: Uploaded) -> None:
+    def _uploaded(self, worker: _Worker, event: Uploaded) -> None:
         if not worker.reports_steps:
             if worker.began is not None:
-                worker.step.observe(event.at - worker.began)
+                self._stepped(worker, event.at - worker.began)
             worker.began = event.at
 
-    @staticmethod
-    def _step_began(worker: _Worker, event: StepBegan) -> None:
+    def _step_began(self, worker: _Worker, event: StepBegan) -> None:
         worker.reports_steps, worker.began = True, event.at
         if event.step_seconds is not None:
-            worker.step.observe(event.step_seconds)
+            self._stepped(worker, event.step_seconds)
         if event.transfer_seconds is not None:
             worker.transfer.observe(event.transfer_seconds)
+
+    def _stepped(self, worker: _Worker, seconds: float) -> None:
+        if worker.step.count and 0 <= seconds < 1e9:
+            self.past.append(PastArrival(worker.name, worker.step.mean, seconds))
+        worker.step.observe(seconds)
 
     def release_time(self, event: StepBegan) -> float:
         """When to answer the call that this event parked. With no history, at once."""

@@ -8,14 +8,18 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from psserver import environment, limits
 from psserver.errors import InputError, PSError
+from psserver.job import number
 from psserver.spec import ClusterSpec
 
 LIFELINE_VARIABLE = "PSSERVER_LIFELINE"
 ERROR_MARK = ": error: "
+
+_lifeline: dict[str, str] = {}  # for a successor of this process, and not for its children
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,16 +27,50 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}{ERROR_MARK}{message} (see --help)\n")
 
 
-def add_spec_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+def add_spec_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cluster-spec", metavar="SPEC", required=required, help="a JSON or YAML file, or host:port")
+    add("--cluster-spec", metavar="SPEC", help="a JSON or YAML file, or host:port (default: from $TF_CONFIG)")
     add("--token-file", metavar="FILE", help="the shared token (default: the spec's, or $PSSERVER_TOKEN)")
     add("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
 
 
+def add_server_flags(parser: argparse.ArgumentParser, default_servers: str) -> None:
+    """Those of ps-daemon that `psctl run` passes on."""
+    add = parser.add_argument
+    add(
+        "--servers",
+        type=number(int, 1, limits.SHARDS + 1),
+        metavar="N",
+        help=f"shards of the weights ({default_servers})",
+    )
+    add("--http-port", type=number(int, 0, 2**16), metavar="PORT", help="serve the live page, /metrics and /healthz")
+    add("--bind", metavar="HOST", help="listen here instead of on the spec's address")
+    add("--insecure", action="store_true", help="allow listening beyond loopback without a token")
+
+
 def spec_from_flags(args: argparse.Namespace) -> ClusterSpec:
-    spec = ClusterSpec.load(args.cluster_spec)
+    if args.cluster_spec is not None:
+        spec = ClusterSpec.load(args.cluster_spec)
+    elif (task := environment.task()) is not None:
+        spec = task.spec
+    else:
+        raise InputError("--cluster-spec is required, unless $TF_CONFIG or XLearning's variables describe the cluster")
     return dataclasses.replace(spec, token_file=args.token_file or spec.token_file, tls_ca=args.tls_ca or spec.tls_ca)
+
+
+def index_from_flags(args: argparse.Namespace, *roles: str) -> int | None:
+    """The environment's, if that is where the spec is from and it gives this process one of `roles`."""
+    if args.index is not None or args.cluster_spec is not None or (task := environment.task()) is None:
+        return None if args.index is None else int(args.index)
+    if task.role not in roles:
+        raise InputError(f"the environment makes this a {task.role} task; `psctl run` starts the right daemon for any")
+    return task.index
+
+
+def become(module: str, arguments: Sequence[str]) -> NoReturn:
+    """Replace this process with one of our daemons."""
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, "-P", "-m", module, *arguments], os.environ | _lifeline)
 
 
 def start_daemon() -> None:
@@ -44,6 +82,7 @@ def start_daemon() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     if os.environ.pop(LIFELINE_VARIABLE, None):
+        _lifeline[LIFELINE_VARIABLE] = "1"
         threading.Thread(target=_end_with_launcher, daemon=True).start()
 
 

@@ -18,6 +18,9 @@ class Description:
     model_signature: str = ""
     data_signature: str = ""
     form: Form | None = None
+    classes: tuple[str, ...] = ()
+    outputs: int = 0  # classes, or values to regress on
+    threshold: float = 0.5  # above which a single output means the second of two classes
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -30,6 +33,7 @@ class Description:
             plain["job"] = Job(**_known(Job, plain["job"]))
             plain["optimizer"] = Optimizer(**_known(Optimizer, plain["optimizer"]))
             plain["form"] = plain.get("form") and Form.from_plain(plain["form"])
+            plain["classes"] = tuple(plain.get("classes", ()))
             return cls(**plain)
         except (ValueError, KeyError, TypeError):
             raise PSError("the ps's description of its job cannot be read") from None

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from psserver.errors import InputError
+from psserver.remote import is_url
 
-BUILT_IN_MODELS = ("cnn", "mlp", "logistic")
-DATA_SETS = ("digits",)
-NO_MODEL = "none"
+SPARSE_MODEL, NO_MODEL = "sparse", "none"
+BUILT_IN_MODELS = ("cnn", "mlp", "logistic", SPARSE_MODEL)
+DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10")
+OPTIMIZER_FLAGS = ("learning_rate", "momentum", "weight_decay", "l1", "l2", "clip_norm", "clip_value")
 
 Parse = Callable[[str], Any]
 
@@ -65,20 +67,30 @@ def _flag(metavar: str, parse: Parse | None, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Job:
-    model: str | None = _flag("M", str, "cnn (default), mlp, logistic, FILE.py:FUNCTION, FILE.keras or none")
+    model: str | None = _flag("M", str, "cnn (default), mlp, logistic, sparse, FILE.py:FUNCTION, FILE.keras or none")
     data: str | None = _flag(
-        "D", str, "digits (default), or a file, folder, archive or glob: IDX, images, CSV, LIBSVM, .npz"
+        "D",
+        str,
+        f"a file, folder, archive, glob, URL, FILE.py:FUNCTION or one of {', '.join(DATA_SETS)} (the first by default)",
     )
     test_data: str | None = _flag("D", str, "default: the test part of --data, or else a fifth held out")
     label_column: str | None = _flag("C", str, "of a table, by name or by index from 0 (default: the first)")
+    task: str | None = _flag("classification|regression", None, "default: as your model's loss and labels suggest")
+    init_from: str | None = _flag("FILE", str, "first weights: a .keras or .npz file, a checkpoint, or a job's folder")
     epochs: int | None = _flag("N", COUNT, "default: enough for 50,000 samples, from 5 to 50")
     batch_size: int | None = _flag("N", COUNT, "samples in one worker's batch (default 64)")
     optimizer: str | None = _flag(
-        "sgd|momentum|adam|adamw|adagrad", None, "default: your model's own; adam if built in; sgd if none"
+        "sgd|momentum|adam|adamw|adagrad|rmsprop|ftrl",
+        None,
+        "default: your model's own; adam if built in; adagrad if sparse; sgd if none",
     )
     learning_rate: float | None = _flag("RATE", POSITIVE, "default: your model's own, or the optimizer's")
     momentum: float | None = _flag("M", number(float, 0, 1), "or Adam's beta1; the default suits mode and codec")
     weight_decay: float | None = _flag("D", number(float, 0), "default 0.004 for adamw, otherwise 0")
+    l1: float | None = _flag("S", number(float, 0), "for ftrl (default 0)")
+    l2: float | None = _flag("S", number(float, 0), "for ftrl (default 0)")
+    clip_norm: float | None = _flag("N", POSITIVE, "largest norm of one upload's gradients, taken together")
+    clip_value: float | None = _flag("V", POSITIVE, "largest magnitude of a gradient's values")
     schedule: str | None = _flag(
         "constant|cosine", None, "default: cosine for a built-in model at its own rate, otherwise constant"
     )
@@ -96,10 +108,15 @@ class Job:
     prefetch: str | None = _flag("off|eager|timed", None, "default timed; always off in sync mode")
     blocking: bool | None = _flag("", _boolean, "wait for each upload before the next step")
     local_steps: int | None = _flag("N", COUNT, "batches trained on a worker for each upload (default 1)")
+    evaluate_every: int | None = _flag(
+        "N", number(int, 0), "epochs; 0 is only at the end (default: as often as is cheap)"
+    )
+    max_loss_increase: float | None = _flag("X", number(float, 0), "stop once the test loss is this far above its best")
+    timeline: bool | None = _flag("", _boolean, "write timeline.json, for Perfetto")
     heartbeat_timeout: float | None = _flag("SECONDS", number(float, 2), "silence that loses a lease (default 10)")
     progress_timeout: float | None = _flag("SECONDS", POSITIVE, "time to upload a lease (default 300)")
     checkpoint_every: float | None = _flag("SECONDS", POSITIVE, "default 60")
-    out: str | None = _flag("DIR", str, "for checkpoints and results (default: a new folder in runs/)")
+    out: str | None = _flag("DIR", str, "a folder or URL for checkpoints and results (default: a new folder in runs/)")
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
@@ -136,16 +153,27 @@ class Job:
     def over(self, other: "Job") -> "Job":
         return dataclasses.replace(other, **self.given())
 
+    def as_flags(self) -> list[str]:
+        return [
+            option(name if value else f"no_{name}") if isinstance(value, bool) else f"{option(name)}={value}"
+            for name, value in self.given().items()
+        ]
+
     def anchored(self, folder: Path) -> "Job":
         """With absolute paths, which mean the same to every process."""
-        names = {"model": (*BUILT_IN_MODELS, NO_MODEL), "data": DATA_SETS, "test_data": DATA_SETS, "out": ()}
-        for key in names:
-            if "://" in (getattr(self, key) or ""):
-                raise InputError(f"{option(key)} is {getattr(self, key)}, but this version takes local paths only")
+        names = {
+            "model": (*BUILT_IN_MODELS, NO_MODEL),
+            "data": DATA_SETS,
+            "test_data": DATA_SETS,
+            "init_from": (),
+            "out": (),
+        }
+        if is_url(self.model):
+            raise InputError(f"--model is {self.model}, but a model is code, and must be a local file")
         paths: dict[str, Any] = {
             key: str((folder / Path(value).expanduser()).absolute())
             for key, value in self.given().items()
-            if key in names and value not in names[key]
+            if key in names and value not in names[key] and not is_url(value)
         }
         return dataclasses.replace(self, **paths)
 

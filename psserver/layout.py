@@ -1,9 +1,10 @@
 """What the weights are: their layout, and the version that names one state of them."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from psserver import limits
 from psserver.errors import InputError
 
 Array = NDArray[Any]
+Rows = Mapping[int, Array]  # of tables, by position: ascending and distinct ids
+NO_ROWS: Rows = MappingProxyType({})
 
 FLOATS = ("float32", "float64")
 DTYPES = (*FLOATS, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
@@ -47,6 +50,7 @@ class Tensor:
     dtype: str
     role: int = idl.Role.TRAINABLE
     blend: float = 1.0
+    table: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or len(self.name) > limits.NAME_CHARACTERS:
@@ -56,6 +60,10 @@ class Tensor:
             raise InputError(f"tensor {self.name!r} is {self.dtype}, so it must be frozen")
         if not 0 <= self.blend <= 1:
             raise InputError(f"tensor {self.name!r} has blend {self.blend}, expected 0 to 1")
+        if self.table and not (self.shape and all(self.shape[1:]) and self.role == idl.Role.TRAINABLE):
+            raise InputError(
+                f"tensor {self.name!r} is {self.describe()}; a table is trainable, with values in each row"
+            )
 
     @cached_property
     def nbytes(self) -> int:
@@ -64,7 +72,7 @@ class Tensor:
     @cached_property
     def tolerates_loss(self) -> bool:
         """Whether a lossy codec may carry this tensor."""
-        return self.role == idl.Role.TRAINABLE and self.dtype == "float32" and self.nbytes > 0
+        return self.role == idl.Role.TRAINABLE and self.dtype == "float32" and self.nbytes > 0 and not self.table
 
     def describe(self) -> str:
         return f"{idl.Role._VALUES_TO_NAMES[self.role].lower()} {self.dtype} {self.shape}"
@@ -76,6 +84,7 @@ class Layout(tuple[Tensor, ...]):
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.positions = {tensor.name: position for position, tensor in enumerate(self)}
         self.nbytes = sum(tensor.nbytes for tensor in self)
+        self.tables = {position for position, tensor in enumerate(self) if tensor.table}
         if not 0 < len(self) <= limits.TENSORS:
             raise InputError(f"the weights have {len(self)} tensors, expected 1 to {limits.TENSORS}")
         if len(self.positions) < len(self):
@@ -83,10 +92,19 @@ class Layout(tuple[Tensor, ...]):
 
     @classmethod
     def of(cls, message: Iterable[idl.Tensor]) -> "Layout":
-        return cls(Tensor(t.name, tuple(t.shape), t.dtype, t.role, t.blend) for t in message)
+        return cls(Tensor(t.name, tuple(t.shape), t.dtype, t.role, t.blend, t.table) for t in message)
 
     def message(self) -> list[idl.Tensor]:
-        return [idl.Tensor(name=t.name, shape=list(t.shape), dtype=t.dtype, role=t.role, blend=t.blend) for t in self]
+        return [
+            idl.Tensor(name=t.name, shape=list(t.shape), dtype=t.dtype, role=t.role, blend=t.blend, table=t.table)
+            for t in self
+        ]
+
+    def narrowed(self, rows: Rows) -> "Layout":
+        """As a blob that holds just these rows sees it."""
+        if not rows:
+            return self
+        return Layout(replace(t, shape=(len(rows[p]), *t.shape[1:])) if p in rows else t for p, t in enumerate(self))
 
     def at(self, position: int) -> Tensor:
         if not 0 <= position < len(self):
@@ -116,6 +134,8 @@ class Layout(tuple[Tensor, ...]):
             theirs = expected[expected.positions[mine.name]]
             if (mine.dtype, mine.shape) != (theirs.dtype, theirs.shape):
                 return f"{mine.name!r} is {mine.dtype} {mine.shape}, expected {theirs.dtype} {theirs.shape}"
+            if mine.table != theirs.table:
+                return f"{mine.name!r} is {'' if mine.table else 'not '}a table here, unlike there"
         return None
 
 

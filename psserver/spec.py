@@ -47,7 +47,7 @@ class ClusterSpec:
         text = os.fspath(source)
         try:
             if ":" in text and "/" not in text and not os.path.exists(text):  # noqa: PTH110 (never raises)
-                return cls((_address(text),))
+                return cls((parse_address(text),))
             path = Path(text).expanduser()
             return _from_document(_parse(_decode(path.read_bytes())), path.parent)
         except OSError as error:
@@ -113,36 +113,36 @@ def _mapping(pairs: Any, what: str, synonyms: dict[str, str]) -> dict[str, Any]:
 
 def _from_document(document: Any, folder: Path) -> ClusterSpec:
     if isinstance(document, str) and _ADDRESS.fullmatch(document):
-        return ClusterSpec((_address(document),))
+        return ClusterSpec((parse_address(document),))
     top = _mapping(_Pairs() if document is None else document, "the file", _SYNONYMS)
     for key in top.keys() - _TOP_KEYS:
         raise InputError(unknown_key(key, _TOP_KEYS))
-    ps = _addresses(top.get("ps"), "ps")
+    ps = parse_addresses(top.get("ps"), "ps")
     if not ps:
         raise InputError('it names no ps; the least is {"ps": ["127.0.0.1:9090"]}')
-    if len(ps) > 1:
-        raise InputError(f"it lists {len(ps)} entries under ps, and this version runs one")
+    for address in (address for index, address in enumerate(ps) if address in ps[:index]):
+        raise InputError(f"it lists {address} twice under ps; each needs an address of its own")
     job = Job.from_mapping(_mapping(top.get("job") or _Pairs(), "job", {})).anchored(folder)
     token_file, tls_ca = (
         str((folder / Path(str(top[key])).expanduser()).absolute()) if top.get(key) else None
         for key in ("token_file", "tls_ca")
     )
-    return ClusterSpec(ps, _addresses(top.get("worker"), "worker"), job, token_file, tls_ca)
+    return ClusterSpec(ps, parse_addresses(top.get("worker"), "worker"), job, token_file, tls_ca)
 
 
-def _addresses(entries: Any, role: str) -> tuple[Address, ...]:
+def parse_addresses(entries: Any, role: str) -> tuple[Address, ...]:
     if entries is None:
         return ()
     addresses = []
     for index, entry in enumerate(entries if type(entries) is list else [entries]):
         try:
-            addresses.append(_address(entry, needs_port=role == "ps"))
+            addresses.append(parse_address(entry, needs_port=role == "ps"))
         except InputError as error:
             raise InputError(f"{role} {index}: {error}") from None
     return tuple(addresses)
 
 
-def _address(entry: Any, *, needs_port: bool = True) -> Address:
+def parse_address(entry: Any, *, needs_port: bool = True) -> Address:
     if isinstance(entry, _Pairs):
         fields = _mapping(entry, "the entry", {"host": "ip"})
         for key in fields.keys() - {"ip", "port"}:

@@ -11,11 +11,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 import idl
 from psserver.phases import PHASES
 
 _HIDEABLE = ("encode", "upload", "download", "decode")
 _BATCH = 256
+_SPANS = 50_000  # kept between two takes
 _BUCKETS_PER_DOUBLING = 16  # so a percentile is within 2.2%
 
 
@@ -41,14 +44,27 @@ class Stopwatch:
         self._lock = threading.Lock()
         self._unsorted: deque[tuple[str, float, float]] = deque()
         self._phases = {name: _Phase() for name in PHASES}
+        self._spans: deque[tuple[int, float, float]] | None = None
         # Seconds waited in the past, and when the current wait began. One tuple, read without the lock.
         self._waited: tuple[float, float | None] = (0.0, None)
 
     def record(self, phase: str, seconds: float, hidden: float = 0.0) -> None:
         # Sorted in batches: just after a large blob, every line of code here would be a cache miss.
         self._unsorted.append((phase, seconds, hidden))
+        if self._spans is not None:
+            self._spans.append((PHASES.index(phase), self._clock() - seconds, seconds))
         if len(self._unsorted) > _BATCH:
             self._sort()
+
+    def keep_spans(self) -> None:
+        self._spans = deque(maxlen=_SPANS)
+
+    def take_spans(self) -> idl.Spans | None:
+        if self._spans is None:
+            return None
+        with self._lock:
+            taken = [self._spans.popleft() for _ in range(len(self._spans))]
+        return idl.Spans(now=self._clock(), spans=np.array(taken, "<f8").tobytes())
 
     def _sort(self) -> None:
         with self._lock:

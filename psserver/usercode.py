@@ -17,9 +17,14 @@ _OUR_COMMON_NAMES = ("idl", "predictor", "worker")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
+def is_function(name: str | None) -> bool:
+    file, _, function = (name or "").rpartition(":")
+    return file.lower().endswith(".py") and function.isidentifier()
+
+
 def split(name: str) -> tuple[Path, str]:
     file, _, function = name.rpartition(":")
-    if not file.lower().endswith(".py") or not function.isidentifier():
+    if not is_function(name):
         kinds = f"{', '.join(BUILT_IN_MODELS)}, FILE.py:FUNCTION or FILE.keras"
         raise InputError(f"there is no model {Path(name).name!r}; expected {kinds}")
     if not Path(file).is_file():

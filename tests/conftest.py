@@ -8,7 +8,9 @@ from tests.daemons import Daemons
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 
-os.environ.pop("PSSERVER_TOKEN", None)
+for name in ("PSSERVER_TOKEN", "TF_CONFIG", "TF_CLUSTER_DEF", "SLURM_JOB_ID"):
+    os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of daemons would each compile the source anew
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 

@@ -1,36 +1,40 @@
 """Settles which job a worker runs, from its own flags and the ps's description."""
 
 import dataclasses
-from pathlib import Path
 
 import idl
+from psserver import usercode
+from psserver.data import files
 from psserver.description import Description
 from psserver.errors import InputError
-from psserver.job import DATA_SETS, NO_MODEL, Job, is_code, option
+from psserver.job import DATA_SETS, NO_MODEL, OPTIMIZER_FLAGS, Job, is_code, option
+from psserver.remote import is_url
 
 # A worker may set these for itself. The signatures then show whether its model and data are the ps's.
 _OWN = ("model", "data", "test_data", "codec", "prefetch", "blocking")
-_IGNORED = ("out", "checkpoint_every", "workers")
-_OPTIMIZER = ("learning_rate", "momentum", "weight_decay")
+_IGNORED = ("out", "checkpoint_every", "workers", "init_from")
 
 
-def job_for_worker(flags: Job, spec: Job, ps: Description) -> Job:
+def job_for_worker(flags: Job, spec: Job, ps: Description, *, evaluates: bool = False) -> Job:
     if ps.job.model == NO_MODEL:
         raise InputError("the ps is a plain store (--model none), so it has no job for a worker")
-    decided = ps.job.over(Job(optimizer=ps.optimizer.name, **{k: getattr(ps.optimizer, k) for k in _OPTIMIZER}))
+    decided = ps.job.over(Job(optimizer=ps.optimizer.name, **{k: getattr(ps.optimizer, k) for k in OPTIMIZER_FLAGS}))
     for name, value in flags.given().items():
         if name not in (*_OWN, *_IGNORED) and value != getattr(decided, name):
             raise InputError(f"{option(name)} is {value} here but {getattr(decided, name)} on the ps, which decides it")
     job = flags.over(ps.job)
-    if flags.model is None and is_code(job.model):
-        if not is_code(spec.model):
-            raise InputError(
-                f"the ps trains {job.model}; a worker runs such a file only if its own --model or spec names it"
-            )
-        job = dataclasses.replace(job, model=spec.model)
-    # The ps's paths are of its machine.
-    if flags.data is None and spec.data and job.data not in DATA_SETS and not Path(job.data or "").exists():
-        job = dataclasses.replace(job, data=spec.data)
+    for name in ("model", "data", *["test_data"] * evaluates):
+        theirs, own = getattr(job, name), getattr(spec, name)
+        if getattr(flags, name) is not None or theirs is None:
+            continue
+        if (is_code if name == "model" else usercode.is_function)(theirs):
+            if own is None or (name == "model" and not is_code(own)):
+                raise InputError(
+                    f"the ps uses {theirs}; a worker runs such a file only if its own {option(name)} or spec names it"
+                )
+            job = dataclasses.replace(job, **{name: own})
+        elif name != "model" and own and not (theirs in DATA_SETS or is_url(theirs) or files.matches(theirs)):
+            job = dataclasses.replace(job, **{name: own})  # the ps's paths are of its machine
     if job.mode == "sync":
         job = dataclasses.replace(job, prefetch="off")  # the next weights do not exist until the step is over
     return job

@@ -12,21 +12,23 @@ from typing import TYPE_CHECKING
 
 import idl
 from psserver import commands, stopwatch
+from psserver.client import heartbeat
 from psserver.client.channel import Channel, Target
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session
-from psserver.data import load
+from psserver.data import load, providers
+from psserver.data.dataset import Dataset
 from psserver.description import Description
 from psserver.errors import InputError
-from psserver.job import Job, number
+from psserver.job import SPARSE_MODEL, Job, number
 from psserver.keras import runtime
 from psserver.layout import Layout
 from psserver.wire import codecs
-from worker import agreement, heartbeat
-from worker.loop import Loop
+from worker import agreement, evaluator
+from worker.loop import Loop, Trainer
 
 if TYPE_CHECKING:
-    from worker.trainer import Trainer
+    from psserver.keras.model import Model
 
 log = logging.getLogger("psserver.worker")
 
@@ -38,6 +40,7 @@ def parser() -> argparse.ArgumentParser:
     commands.add_spec_flags(parser)
     add, seconds = parser.add_argument, number(float, 0, 1e9)
     add("--index", type=number(int, 0), metavar="N", help="names this worker, and picks its GPU")
+    add("--evaluator", action="store_true", help="do not train; print the test scores after each epoch")
     add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="default auto")
     add(
         "--connect-timeout",
@@ -69,19 +72,34 @@ def _work(args: argparse.Namespace) -> None:
     target = Target.of(spec, args.connect_timeout)
     if flags.data is not None:
         load.check_exists(flags.data)
-    device = runtime.start(args.device, args.index or 0)  # first, since the ps is importing TensorFlow too
+    index = commands.index_from_flags(args, "evaluator" if args.evaluator else "worker")
+    # First, since the ps is importing TensorFlow too. The sparse model trains without it.
+    in_numpy = flags.model == SPARSE_MODEL and not (args.evaluator or providers.may_use_tensorflow(flags.data))
+    device = "cpu" if in_numpy else runtime.start(args.device, index or 0)
     message = _describe(target)
     description = Description.from_json(message.job)
-    job = agreement.job_for_worker(flags, spec.job, description)
+    job = agreement.job_for_worker(flags, spec.job, description, evaluates=args.evaluator)
     assert job.codec and job.prefetch and job.heartbeat_timeout
 
-    name = f"{socket.gethostname()}:{os.getpid()}" if args.index is None else f"worker-{args.index}"
+    name = (
+        f"{socket.gethostname()}:{os.getpid()}"
+        if index is None
+        else f"{'evaluator' if args.evaluator else 'worker'}-{index}"
+    )
     target = dataclasses.replace(target, patience=args.reconnect_timeout, silence=_SILENCE_SECONDS)
-    session = Session(target, codecs.BY_NAME[job.codec], name, device, partial(agreement.check_same_job, description))
+    codec = idl.Codec.LOSSLESS if args.evaluator else codecs.BY_NAME[job.codec]
+    session = Session(target, codec, name, device, partial(agreement.check_same_job, description))
     prefetcher = Prefetcher(session, job.prefetch)
+    layout = Layout.of(message.layout or ())
+    if job.timeline:
+        session.stopwatch.keep_spans()
     try:
         with heartbeat.beating(session, prefetcher.report, job.heartbeat_timeout):
-            trainer = _trainer(job, description, Layout.of(message.layout or ()))
+            data = _data(job, description, with_test=args.evaluator)
+            if args.evaluator:
+                evaluator.run(session, job, data, partial(_check_model, job, description, layout))
+                return
+            trainer = _trainer(job, data, description, layout)
             log.info("%s trains %s on %s, codec %s, prefetch %s", name, job.model, device, job.codec, job.prefetch)
             loop = Loop(session, prefetcher, trainer, job)
             loop.run()
@@ -100,17 +118,31 @@ def _describe(target: Target) -> idl.Description:
     return description
 
 
-def _trainer(job: Job, ps: Description, layout: Layout) -> "Trainer":
-    from worker.trainer import Trainer
-
-    data = load.for_job(job, with_test=False)
+def _data(job: Job, ps: Description, *, with_test: bool) -> Dataset:
+    data = load.for_job(job, with_test=with_test)
     if data.signature != ps.data_signature:
         raise InputError(
             f"the data in {job.data} differs from the ps's: {data.signature}, expected {ps.data_signature}"
         )
-    trainer = Trainer(job, data, ps.optimizer)
-    if difference := trainer.difference(layout, ps.model_signature):
+    return data
+
+
+def _check_model(job: Job, ps: Description, layout: Layout, model: "Model") -> None:
+    if difference := model.difference(layout, ps.model_signature):
         raise InputError(f"the model {job.model} differs from the ps's {ps.job.model}: {difference}")
+
+
+def _trainer(job: Job, data: Dataset, ps: Description, layout: Layout) -> Trainer:
+    if (job.model == SPARSE_MODEL) != (ps.job.model == SPARSE_MODEL):
+        raise InputError(f"the model {job.model} differs from the ps's {ps.job.model}")
+    if job.model == SPARSE_MODEL:
+        from worker.sparse_trainer import SparseTrainer
+
+        return SparseTrainer(data, layout)
+    from worker.keras_trainer import KerasTrainer
+
+    trainer = KerasTrainer(job, data, ps.optimizer)
+    _check_model(job, ps, layout, trainer)
     trainer.warm_up()
     return trainer
 

@@ -3,25 +3,39 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import idl
+from psserver.client.outgoing import Outgoing
 from psserver.client.prefetch import Prefetcher
-from psserver.client.session import Outgoing, Session
+from psserver.client.session import Session, Wanted
 from psserver.client.snapshot import Snapshot
+from psserver.data.dataset import Dataset
+from psserver.data.samples import Samples
 from psserver.errors import PSError
 from psserver.job import Job
-from psserver.layout import Array, Version
-
-if TYPE_CHECKING:
-    from worker.trainer import Batch, Trainer
+from psserver.layout import Array, Layout, Rows, Version
 
 log = logging.getLogger("psserver.worker")
 
 
+class Trainer(Protocol):
+    data: Dataset
+    layout: Layout
+
+    def batch(self, samples: Samples) -> Any: ...
+
+    def rows(self, batches: Sequence[Any]) -> Rows:
+        """Those that the batches need, of each table."""
+
+    def train(self, weights: Sequence[Array], batches: Sequence[Any], rate: float) -> tuple[float, dict[int, Array]]:
+        """The mean loss, and what to upload: a gradient or, with local steps, a delta."""
+
+
 class Loop:
-    def __init__(self, session: Session, prefetcher: Prefetcher, trainer: "Trainer", job: Job) -> None:
+    def __init__(self, session: Session, prefetcher: Prefetcher, trainer: Trainer, job: Job) -> None:
         self._session, self._prefetcher, self._trainer, self._job = session, prefetcher, trainer, job
         self._blocking = job.blocking or job.mode == "sync"
         # One lease is computed while the upload of the one before is still in flight.
@@ -39,11 +53,11 @@ class Loop:
         while self._leases:
             lease = self._leases.popleft()
             self._last_taken = lease.generation, lease.id
-            with stopwatch.waiting():
-                snapshot = self._prefetcher.next(fresh=self._refused)
-            self._refused = False
             with stopwatch.measure("data"):
                 batches = self._batches(lease)
+                rows = self._trainer.rows(batches)
+            with stopwatch.waiting():
+                snapshot = self._weights(rows)
             with stopwatch.measure("compute"):
                 loss, arrays = self._trainer.train(self._start_from(snapshot), batches, lease.learning_rate)
             if not math.isfinite(loss):
@@ -59,10 +73,17 @@ class Loop:
                 loss=loss,
                 lease=lease,
                 want_leases=self._wanted,
+                rows=rows,
             )
             with stopwatch.waiting():
                 self._send(outgoing)
                 self._await_lease()
+
+    def _weights(self, rows: Rows) -> Snapshot:
+        if rows:
+            return self._prefetcher.part(Wanted(list(range(len(self._trainer.layout))), rows))
+        refused, self._refused = self._refused, False
+        return self._prefetcher.next(fresh=refused)
 
     def _start_from(self, snapshot: Snapshot) -> list[Array]:
         """A delta still in flight is several steps of progress that the snapshot lacks, so it is added here."""
@@ -77,11 +98,11 @@ class Loop:
                         weights[position] = weights[position] + sent.scale * delta
         return weights
 
-    def _batches(self, lease: idl.Lease) -> "list[Batch]":
+    def _batches(self, lease: idl.Lease) -> list[Any]:
         size, seed = self._job.batch_size, self._job.seed
         assert size is not None and seed is not None
         part = self._trainer.data.leased(lease.start, lease.stop, seed)
-        return [self._trainer.batch(part.x[i : i + size], part.y[i : i + size]) for i in range(0, len(part), size)]
+        return [self._trainer.batch(part[i : i + size]) for i in range(0, len(part), size)]
 
     def _send(self, outgoing: Outgoing) -> None:
         self._settle()

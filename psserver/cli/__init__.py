@@ -1,1 +1,1 @@
-"""`psctl`. Only `bench` imports TensorFlow."""
+"""`psctl`. Only `bench`, `export` and `evaluate` import TensorFlow."""

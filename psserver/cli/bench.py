@@ -20,14 +20,14 @@ from typing import Any
 import numpy as np
 
 from psserver import commands
-from psserver.cli import text
+from psserver.addresses import free_address
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
 from psserver.errors import PSError
 from psserver.keras import runtime
-from psserver.launch.local import free_address
-from psserver.launch.process import PS, Process
+from psserver.launch.process import PS, Process, python
 from psserver.limits import MIB, PIECE_BYTES
+from psserver.observe import text
 from psserver.security import TOKEN_VARIABLE
 
 SIZES = (64, 1024, 64 * 1024, MIB, 4 * MIB, 16 * MIB, 100 * MIB)
@@ -61,7 +61,7 @@ def _target(args: argparse.Namespace) -> Iterator[Target]:
     address, token = free_address(), secrets.token_hex()
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--cluster-spec", str(address), "--model", "none", "--out", folder]
-        ps = Process("ps", PS, flags, {TOKEN_VARIABLE: token}, Path(os.devnull))
+        ps = Process(python(PS, *flags), {TOKEN_VARIABLE: token}, Path(os.devnull))
         try:
             yield Target.of(str(address), 30, token)
         finally:

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 import idl
 from psserver.data import load
-from psserver.data.dataset import Dataset, Samples
+from psserver.data.dataset import Dataset
+from psserver.data.samples import Samples
 from psserver.job import Job
+from psserver.keras import builtin
 from psserver.keras.model import Model
 from psserver.layout import Array, Layout, Version
 from psserver.server import downloads
@@ -39,15 +41,16 @@ def _train() -> tuple[Model, list[list[Array]], list[list[Array]]]:
     """The digits are enlarged to 28 by 28, so that the CNN is the size it has on MNIST."""
     digits = load.for_job(Job(data="digits", seed=0))
     train = Samples(tf.image.resize(digits.train.x, (28, 28)).numpy(), digits.train.y)
-    model = Model(Job(model="cnn"), Dataset(train, train, digits.classes))
+    data = Dataset(train, train, digits.classes)
+    model = Model("cnn", builtin.build("cnn", data), data)
     network, gradients, weights = model.keras, [], []
     for step in range(_WARM_STEPS + _MEASURED_STEPS):
-        batch = train.take(np.arange(step * _BATCH, (step + 1) * _BATCH) % len(train))
+        batch = train[np.arange(step * _BATCH, (step + 1) * _BATCH) % len(train)]
         if step >= _WARM_STEPS:
             with tf.GradientTape() as tape:
                 loss = network.compute_loss(batch.x, tf.constant(batch.y), network(batch.x, training=True))
             gradients.append([g.numpy() for g in tape.gradient(loss, network.trainable_weights)])
-            weights.append(model.read())
+            weights.append(model.weights.read())
         network.train_on_batch(batch.x, batch.y)
     return model, gradients, weights
 

@@ -5,43 +5,53 @@ import sys
 from collections.abc import Callable
 
 from psserver import commands
-from psserver.cli import bench, queries, run
-from psserver.job import Job, number
-from psserver.keras import runtime
+from psserver.cli import bench, predict, queries, results, run, status
+from psserver.job import POSITIVE, number
+
+Action = Callable[[argparse.Namespace], None]
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = commands.Parser(prog="psctl", description="Run a job on this machine, or look at a running ps.")
+    parser = commands.Parser(prog="psctl", description="Run a job, look at a running ps, or use what a job has left.")
     subcommands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def add(name: str, action: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
-        sub = subcommands.add_parser(name, help=text, description=text)
+    def add(action: Action, text: str) -> argparse.ArgumentParser:
+        sub = subcommands.add_parser(action.__name__, help=text, description=text)
         sub.set_defaults(action=action)
         return sub
 
-    def add_query(name: str, action: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
-        sub = add(name, action, text)
-        commands.add_spec_flags(sub, required=name != "bench")
+    def add_query(action: Action, text: str) -> argparse.ArgumentParser:
+        sub, seconds = add(action, text), number(float, 0, 1e9)
+        commands.add_spec_flags(sub)
         sub.add_argument("--json", action="store_true", help="print JSON")
-        sub.add_argument(
-            "--timeout",
-            type=number(float, 0, 1e9),
-            default=5,
-            metavar="SECONDS",
-            help="to reach the ps (default 5)",
-        )
+        sub.add_argument("--timeout", type=seconds, default=5, metavar="SECONDS", help="to reach the ps (default 5)")
         return sub
 
-    sub = add("run", run.run, "train with one ps and several workers on this machine")
-    sub.add_argument("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="of workers")
-    sub.add_argument("--max-restarts", type=number(int, 0), default=3, metavar="N", help="of each daemon (default 3)")
-    Job.add_flags(sub)
-    add_query("status", queries.status, "show the job's progress and its workers")
-    add_query("forecast", queries.forecast, "show which worker needs weights next, and when")
-    sub = add_query("predict", queries.predict, "run the live model on samples")
+    def add_on_checkpoint(action: Action, text: str) -> argparse.ArgumentParser:
+        sub = add(action, text)
+        sub.add_argument(
+            "source", metavar="DIR", help="a job's folder or URL, for its newest checkpoint; or a checkpoint"
+        )
+        sub.add_argument("--model", metavar="M", help="FILE.py:FUNCTION or FILE.keras, if the job's own has moved")
+        return sub
+
+    run.add_flags(add(run.run, "train with a ps and several workers, on this machine or through an engine"))
+    sub = add_query(status.status, "show the job's progress, its workers, and what holds it back")
+    sub.add_argument("--watch", type=POSITIVE, nargs="?", const=1.0, metavar="SECONDS", help="and keep showing it")
+    add_query(queries.forecast, "show which worker needs weights next, and when")
+    sub = add_query(predict.predict, "run the live model on samples")
     sub.add_argument("files", nargs="+", metavar="FILE", help="images, CSV, LIBSVM, .npy or IDX")
-    add_query("bench", bench.bench, "measure the link to a ps (its own, without --cluster-spec) and the codecs")
-    add_query("stop", queries.stop, "checkpoint the job, and end the ps and its workers")
+    add_query(bench.bench, "measure the link to a ps (its own, without --cluster-spec) and the codecs")
+    add_query(queries.stop, "checkpoint the job, and end the ps and its workers")
+    sub = add_on_checkpoint(results.export, "write a checkpoint's model as .keras, a SavedModel or .npz")
+    sub.add_argument("--format", type=str.lower, choices=results.FORMATS, help="default: by --output, or else keras")
+    sub.add_argument("--output", "--out", "-o", metavar="PATH", help="default: step-N in the job's folder")
+    sub = add_on_checkpoint(results.evaluate, "score a checkpoint's model")
+    sub.add_argument("--test-data", "--data", metavar="D", help="default: the job's test data")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+    sub = add(results.report, "write the page of a finished job as one HTML file")
+    sub.add_argument("source", metavar="DIR", help="the job's folder or URL")
+    sub.add_argument("--output", "--out", "-o", metavar="FILE", help="default: report.html in the job's folder")
     return parser
 
 

@@ -33,7 +33,7 @@ class Progress:
         if status.state != idl.JobState.TRAINING:
             self.close()
         elif total and status.train_seconds and status.loss is not None:
-            figures = f"loss {status.loss:.4f}, {done / status.train_seconds:,.0f} samples/s"
+            figures = f"loss {status.loss:.4f}, {status.samples_per_second:,.0f} samples/s"
             if self._terminal:
                 self._draw(done, total, figures)
             elif time.monotonic() >= self._line_due:

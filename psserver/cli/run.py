@@ -3,39 +3,131 @@
 import argparse
 import contextlib
 import signal
-from pathlib import Path
+import sys
+from typing import Any
 
+from psserver import commands, environment
 from psserver.cli.progress import Progress
 from psserver.client.channel import Channel, Target
 from psserver.data import load
 from psserver.errors import InputError, PSError
-from psserver.job import NO_MODEL, Job, new_run_folder
-from psserver.launch.local import LocalCluster
+from psserver.job import COUNT, NO_MODEL, Job, new_run_folder, number, option
+from psserver.keras import runtime
+from psserver.launch import slurm
+from psserver.launch.cluster import Cluster
+from psserver.launch.engine import Engine, Local, Plan, Resources
+from psserver.launch.process import PS, WORKER
+from psserver.launch.ray import Ray
+from psserver.launch.spark import Spark
+from psserver.observe import summary
 
 _POLL_SECONDS = 0.25
+_RESOURCES = {"cpus": (COUNT, "N"), "gpus": (number(float, 0), "N"), "memory": (COUNT, "MIB")}
+_ENGINES_OF = {
+    "engine_address": ("ray", "spark"),
+    "slurm_options": ("slurm",),
+    **dict.fromkeys(("worker_gpus", "worker_memory", "ps_cpus", "ps_gpus", "ps_memory"), ("ray", "slurm")),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="of workers")
+    add("--max-restarts", type=number(int, 0), default=3, metavar="N", help="of each daemon (default 3)")
+    add("--token-file", metavar="FILE", help="the shared token (default: a new one)")
+    commands.add_server_flags(parser, "default 1")
+    add = parser.add_argument_group("engines").add_argument
+    add(
+        "--engine",
+        choices=("local", "ray", "spark", "slurm"),
+        help="default: this task's part in $TF_CONFIG, or else local",
+    )
+    add(
+        "--engine-address",
+        metavar="ADDRESS",
+        help="of a Ray cluster or a Spark master (default: as the engine finds it)",
+    )
+    add("--slurm-options", metavar="TEXT", help="for sbatch, such as --slurm-options='--nodes 4 --time 60'")
+    for role in ("worker", "ps"):
+        for name, (parse, metavar) in _RESOURCES.items():
+            add(f"--{role}-{name}", type=parse, metavar=metavar, help=f"for each {role}")
+    Job.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.engine is None and (task := environment.task()) is not None:
+        _take_part(args, task)
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup is respected
+            signal.signal(signum, signal.default_int_handler)
+    plan = plan_from(args)
+    if args.engine == "slurm" and not slurm.in_allocation():
+        slurm.submit(plan, args.slurm_options or "", [*sys.argv[1:], f"--out={plan.job.out}"])
+        return
+    with contextlib.closing(_engine(args, plan)) as engine:
+        train(plan, engine)
+
+
+def plan_from(args: argparse.Namespace) -> Plan:
     job = Job.from_flags(args).over(Job(workers=2, out=str(new_run_folder())))
-    assert job.workers and job.out
     if job.model == NO_MODEL:
         raise InputError("--model none has nothing to train; start a plain store with ps-daemon")
+    for name, engines in _ENGINES_OF.items():
+        if getattr(args, name) is not None and args.engine not in engines:
+            raise InputError(f"{option(name)} needs --engine {' or '.join(engines)}")
     for source in filter(None, (job.data, job.test_data)):
         load.check_exists(source)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is respected
-            signal.signal(number, signal.default_int_handler)
-    summary = Path(job.out, "summary.json")
-    before = _stamp(summary)
+    worker, ps = (Resources(*(getattr(args, f"{role}_{name}") for name in _RESOURCES)) for role in ("worker", "ps"))
+    return Plan(
+        job,
+        job.workers or 0,
+        args.servers or 1,
+        args.device,
+        args.max_restarts,
+        worker,
+        ps,
+        args.http_port,
+        args.bind,
+        args.token_file,
+    )
+
+
+def _engine(args: argparse.Namespace, plan: Plan) -> Engine:
+    if args.engine == "ray":
+        return Ray(plan, args.engine_address)
+    if args.engine == "spark":
+        return Spark(plan, master=args.engine_address)
+    return slurm.Slurm(plan) if args.engine == "slurm" else Local(plan)
+
+
+def train(plan: Plan, engine: Engine) -> dict[str, Any]:
+    """The job's summary."""
+    before = _summary(plan)
     with contextlib.closing(Progress()) as progress:
-        cluster = LocalCluster(job, job.workers, args.device, args.max_restarts, progress.say)
+        cluster = Cluster(plan, engine, progress.say)
         with cluster, contextlib.closing(Channel(Target.of(cluster.spec, 0, cluster.token))) as channel:
             while cluster.supervise(_POLL_SECONDS):
                 with contextlib.suppress(PSError):  # the ps is starting, or has just ended
                     progress.show(channel.call("get_global_status"))
-    if _stamp(summary) == before:
-        raise PSError(f"the job was stopped before its end; the same command with --out {job.out} resumes it")
+    if (after := _summary(plan)) is None or after == before:
+        raise PSError(f"the job was stopped before its end; the same command with --out {plan.job.out} resumes it")
+    return after
 
 
-def _stamp(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.is_file() else None
+def _summary(plan: Plan) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError):
+        return summary.read(str(plan.job.out))
+    return None
+
+
+def _take_part(args: argparse.Namespace, task: environment.Task) -> None:
+    """Become the one daemon that the environment asks of this process."""
+    for name in ("servers", "worker_cpus", *_ENGINES_OF):
+        if getattr(args, name) is not None:
+            raise InputError(f"{option(name)} has no meaning where the environment describes the cluster; add --engine")
+    own = ("token_file", "bind", "http_port") if task.role == "ps" else ("token_file", "device")
+    flags = [f"{option(name)}={getattr(args, name)}" for name in own if getattr(args, name) is not None]
+    flags += Job.from_flags(args).as_flags()
+    if task.role == "ps":
+        commands.become(PS, ["--exit-when-done", *["--insecure"] * args.insecure, *flags])
+    commands.become(WORKER, ["--connect-timeout=900", *["--evaluator"] * (task.role == "evaluator"), *flags])

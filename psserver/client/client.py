@@ -1,27 +1,26 @@
 """`Client`: checks a user's arrays and names, and hands them to a session."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
-from numpy.typing import ArrayLike
+from typing import Self
 
 import idl
+from psserver.client import arrays
 from psserver.client import prefetch as prefetching
+from psserver.client.arrays import Ids, Values
 from psserver.client.channel import Target
-from psserver.client.session import Outgoing, Session
+from psserver.client.outgoing import Outgoing
+from psserver.client.session import Session, Wanted
 from psserver.client.snapshot import Snapshot
 from psserver.client.status import Status
-from psserver.errors import InputError, UploadRefused, first_line
-from psserver.layout import Array, Layout, Tensor, Version
+from psserver.errors import InputError, UploadRefused
+from psserver.layout import Layout, Tensor, Version
 from psserver.spec import Source
 from psserver.wire import codecs
+from psserver.wire import rows as wire_rows
 
 _KINDS = {name.lower(): kind for kind, name in idl.Kind._VALUES_TO_NAMES.items()}
-
-Values = Mapping[str, ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -53,57 +52,90 @@ class Client:
         self._prefetcher = prefetching.Prefetcher(self._session, prefetch)
         self._base: Version | None = None  # of the last snapshot that the caller was given
 
-    def initialize(self, weights: Values) -> bool:
-        """Set the first weights. True for the first caller; later ones must name the same tensors."""
-        arrays = {name: to_array(f"tensor {name!r}", values) for name, values in _items(weights)}
+    def initialize(self, weights: Values, *, tables: Iterable[str] = ()) -> bool:
+        """Set the first weights. True for the first caller; later ones must name the same tensors.
+
+        The rows of `tables` can then be uploaded and downloaded by id.
+        """
+        given = {name: arrays.to_array(f"tensor {name!r}", values) for name, values in arrays.items(weights)}
+        tables = _names(tables)
+        for name in tables - given.keys():
+            raise InputError(f"the table {name!r} is not among the weights")
         layout = Layout(
-            Tensor(name, a.shape, a.dtype.name, idl.Role.TRAINABLE if a.dtype.kind == "f" else idl.Role.FROZEN)
-            for name, a in arrays.items()
+            Tensor(
+                n,
+                a.shape,
+                a.dtype.name,
+                idl.Role.TRAINABLE if a.dtype.kind == "f" else idl.Role.FROZEN,
+                table=n in tables,
+            )
+            for n, a in given.items()
         )
-        return self._session.initialize(layout, list(arrays.values()))
+        return self._session.initialize(layout, list(given.values()))
 
-    def download(self, keys: Iterable[str] | None = None) -> Snapshot:
-        """The weights, or just the tensors in `keys`."""
-        if keys is None:
+    def download(self, keys: Iterable[str] | None = None, *, rows: Values | None = None) -> Snapshot:
+        """The weights, or just the tensors in `keys`. `rows` gives ids for tables; other tables are then left out."""
+        if keys is None and rows is None:
             return self._handed_out(self._prefetcher.next())
-        positions = self._positions(keys)
+        download = self._download(keys, rows)
         self._session.drain()
-        return self._handed_out(self._session.download(positions))
+        return download()
 
-    def non_blocking_download(self, keys: Iterable[str] | None = None) -> Future[Snapshot]:
+    def non_blocking_download(
+        self, keys: Iterable[str] | None = None, *, rows: Values | None = None
+    ) -> Future[Snapshot]:
         """The weights as they are once the calls before this one are done."""
-        positions = None if keys is None else self._positions(keys)
-        return self._session.in_background(lambda: self._handed_out(self._session.download(positions)))
+        return self._session.in_background(self._download(keys, rows))
 
     def upload(
-        self, values: Values, *, kind: str = "gradient", base: Version | None = None, samples: int = 1
+        self,
+        values: Values,
+        *,
+        kind: str = "gradient",
+        base: Version | None = None,
+        samples: int = 1,
+        rows: Values | None = None,
     ) -> Receipt:
         """Send any subset of the tensors, and wait until they are applied.
 
         `base` is the version that a gradient or delta was computed from; by default, that of the last
         download. For `kind="parameters"` it is the version that must still be current; by default, any.
+        A table that `rows` gives ids for has a row of values for each id.
         """
-        outgoing = self._outgoing(values, kind, base, samples, copy=False)
+        outgoing = self._outgoing(values, kind, base, samples, self._ids(rows), copy=False)
         self._session.drain()
         return self._upload(outgoing)
 
     def non_blocking_upload(
-        self, values: Values, *, kind: str = "gradient", base: Version | None = None, samples: int = 1
+        self,
+        values: Values,
+        *,
+        kind: str = "gradient",
+        base: Version | None = None,
+        samples: int = 1,
+        rows: Values | None = None,
     ) -> Future[Receipt]:
         """`upload` in the background. The values are copied, so the caller may reuse them."""
-        outgoing = self._outgoing(values, kind, base, samples, copy=True)
+        outgoing = self._outgoing(values, kind, base, samples, self._ids(rows), copy=True)
         return self._session.in_background(lambda: self._upload(outgoing))
 
     def exchange(
-        self, values: Values, *, kind: str = "gradient", base: Version | None = None, samples: int = 1
+        self,
+        values: Values,
+        *,
+        kind: str = "gradient",
+        base: Version | None = None,
+        samples: int = 1,
+        rows: Values | None = None,
     ) -> Snapshot:
-        """`upload` and `download` in one round trip."""
-        outgoing = self._outgoing(values, kind, base, samples, copy=False)
+        """`upload` and `download` in one round trip, both with the same `rows`."""
+        ids = self._ids(rows)
+        outgoing = self._outgoing(values, kind, base, samples, ids, copy=False)
         self._session.drain()
-        receipt, snapshot = self._session.exchange(outgoing)
+        receipt, snapshot = self._session.exchange(outgoing, self._wanted(None, ids))
         if snapshot is None:
             raise _refused(receipt)
-        return self._handed_out(snapshot)
+        return self._handed_out(snapshot, ids)
 
     def get_global_status(self) -> Status:
         return Status.of(self._session.control.call("get_global_status"))
@@ -124,23 +156,54 @@ class Client:
             raise _refused(receipt)
         return Receipt(Version.of(receipt.version))
 
-    def _handed_out(self, snapshot: Snapshot) -> Snapshot:
+    def _handed_out(self, snapshot: Snapshot, ids: Mapping[int, Ids] | None = None) -> Snapshot:
         self._base = snapshot.version
-        return snapshot
+        if not ids:
+            return snapshot
+        layout = self._session.layout
+        held = {layout.positions[name]: array for name, array in snapshot.items()}
+        return Snapshot(snapshot.version, layout, held | {p: ids[p].as_asked(held[p]) for p in ids})
 
-    def _positions(self, keys: Iterable[str]) -> list[int]:
-        return sorted({self._session.layout.position(key) for key in ([keys] if isinstance(keys, str) else keys)})
+    def _ids(self, rows: Values | None) -> dict[int, Ids]:
+        if rows is None:
+            return {}
+        layout = self._session.layout
+        ids = {layout.position(name): Ids.of(name, given) for name, given in arrays.items(rows)}
+        wire_rows.check(layout, {position: each.distinct for position, each in ids.items()})
+        return ids
 
-    def _outgoing(self, values: Values, kind: str, base: Version | None, samples: int, *, copy: bool) -> Outgoing:
+    def _wanted(self, keys: Iterable[str] | None, ids: Mapping[int, Ids]) -> Wanted | None:
+        if keys is None and not ids:
+            return None
+        layout = self._session.layout
+        named = set(range(len(layout))) - layout.tables if keys is None else set(map(layout.position, _names(keys)))
+        return Wanted(sorted(named | ids.keys()), {position: each.distinct for position, each in ids.items()})
+
+    def _download(self, keys: Iterable[str] | None, rows: Values | None) -> Callable[[], Snapshot]:
+        ids = self._ids(rows)
+        wanted = self._wanted(keys, ids)
+        return lambda: self._handed_out(self._session.download(wanted), ids)
+
+    def _outgoing(
+        self, values: Values, kind: str, base: Version | None, samples: int, ids: Mapping[int, Ids], *, copy: bool
+    ) -> Outgoing:
         _check_choice("kind", kind, _KINDS)
         if base is not None and not (isinstance(base, tuple | list) and len(base) == 2):
             raise InputError(f"base is {base!r}, expected a snapshot's version")
-        layout, arrays = self._session.layout, {}
-        for name, given in _items(values):
+        layout, sent = self._session.layout, {}
+        for name, given in arrays.items(values):
             position = layout.position(name)
-            arrays[position] = _conform(layout[position], given, copy)
+            if position in ids:
+                sent[position] = ids[position].summed(layout[position], given, repeats=kind != "parameters")
+            else:
+                sent[position] = arrays.conform(layout[position], given, copy=copy)
         default = None if kind == "parameters" else self._base
-        return Outgoing(arrays, _KINDS[kind], default if base is None else Version(*base), samples)
+        rows = {position: each.distinct for position, each in ids.items()}
+        return Outgoing(sent, _KINDS[kind], default if base is None else Version(*base), samples, rows=rows)
+
+
+def _names(names: Iterable[str]) -> set[str]:
+    return {names} if isinstance(names, str) else set(names)
 
 
 def _refused(receipt: idl.Receipt) -> UploadRefused:
@@ -150,34 +213,3 @@ def _refused(receipt: idl.Receipt) -> UploadRefused:
 def _check_choice(what: str, value: str, choices: Iterable[str]) -> None:
     if value not in list(choices):
         raise InputError(f"{what} is {value!r}, expected one of {', '.join(choices)}")
-
-
-def _items(values: Values) -> Iterable[tuple[str, ArrayLike]]:
-    if not isinstance(values, Mapping) or not values:
-        got = "an empty one" if isinstance(values, Mapping) else type(values).__name__
-        raise InputError(f"expected a mapping of names to arrays, got {got}")
-    return values.items()
-
-
-def to_array(what: str, values: Any) -> Array:
-    """In this machine's byte order."""
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{what} is not an array: {first_line(error)}") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _conform(tensor: Tensor, values: ArrayLike, copy: bool) -> Array:
-    array = to_array(f"tensor {tensor.name!r}", values)
-    if array.shape != tensor.shape:
-        raise InputError(f"tensor {tensor.name!r} has shape {array.shape}, expected {tensor.shape}")
-    if array.dtype == tensor.dtype:
-        return array.copy() if copy else array
-    if not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
-        raise InputError(f"tensor {tensor.name!r} has dtype {array.dtype}, expected {tensor.dtype}")
-    with np.errstate(over="ignore"):  # what overflows is refused as Inf
-        converted = array.astype(tensor.dtype, order="C")
-    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
-        raise InputError(f"tensor {tensor.name!r} has values that do not fit {tensor.dtype}")
-    return converted

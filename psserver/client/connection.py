@@ -16,14 +16,15 @@ from psserver.layout import Array
 from psserver.spec import Address
 from psserver.wire import buffers, frames, messages, pieces
 
-_SERVICE_OF = {method: name for name in ("Store", "Predict") for method in getattr(idl, name).thrift_services}
+_SERVICE_OF = {method: name for name in ("Store", "Predict", "Shards") for method in getattr(idl, name).thrift_services}
 _INPUT_CODES = (idl.ErrorCode.INVALID, idl.ErrorCode.UNAUTHORIZED, idl.ErrorCode.LIMIT)
 _CONNECT_SECONDS = 5.0
 
 
 class Connection:
     def __init__(self, address: Address, credentials: security.Credentials, silence: float) -> None:
-        self._address = address
+        self._address, self._credentials, self._silence = address, credentials, silence
+        self._siblings: dict[Address, Connection] = {}
         self._socket = _open(address, credentials.tls, silence)
         self._frames = frames.Frames(self._socket, tls=credentials.tls is not None, blocking=True)
         self._assembly = pieces.Assembly(self._allocate)
@@ -46,6 +47,12 @@ class Connection:
             )
         if challenge and token is not None:
             self.call("authenticate", proof=security.proof(token, challenge))
+
+    def sibling(self, address: Address) -> "Connection":
+        """A connection to another shard, which ends with this one."""
+        if address not in self._siblings or self._siblings[address].closed:
+            self._siblings[address] = Connection(address, self._credentials, self._silence)
+        return self._siblings[address]
 
     def call(self, method: str, staged: Iterable[idl.Piece] = (), limit: int = 0, /, **arguments: Any) -> Any:
         """Stage pieces, then call. A blob in the reply may have `limit` bytes, and is then had from `take`."""
@@ -120,11 +127,16 @@ class Connection:
         """From any thread: make the current call fail."""
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        for sibling in list(self._siblings.values()):
+            sibling.interrupt()
 
     def close(self) -> None:
         self.closed = True
         self._assembly.discard()
         self._socket.close()
+        for sibling in list(self._siblings.values()):
+            sibling.interrupt()  # another thread may be inside a call on it
+            sibling.close()
 
 
 def _open(address: Address, tls: ssl.SSLContext | None, silence: float) -> socket.socket:

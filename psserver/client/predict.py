@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 import idl
 from psserver import limits
+from psserver.client.arrays import to_array
 from psserver.client.channel import Channel, Target
-from psserver.client.client import to_array
 from psserver.client.connection import Connection
 from psserver.layout import Array, Version
 from psserver.spec import Source

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import idl
 from psserver.client.connection import Connection
-from psserver.client.session import Answer, Received, Session
+from psserver.client.session import Answer, Received, Session, Wanted
 from psserver.client.snapshot import Snapshot
 
 MODES = ("off", "eager", "timed")
@@ -68,6 +68,11 @@ class Prefetcher:
             wasted_bytes=self._wasted_bytes,
         )
 
+    def part(self, wanted: Wanted) -> Snapshot:
+        """For a step whose rows depend on its batch, and so cannot be pushed. It overlaps an upload in flight."""
+        self._misses += 1
+        return self._session.download(wanted, self._channel)
+
     def next(self, *, fresh: bool = False) -> Snapshot:
         """With `fresh`, the weights as they are now rather than as they were prefetched."""
         if self._mode == "off":
@@ -120,7 +125,7 @@ class Prefetcher:
                 received, released = self._channel.run(lambda c: self._await_push(c, prefetch, parked))
                 snapshot = session.absorb(received)
                 self._transfer = self._clock() - released
-            result.set_result(_Fetched(snapshot, self._clock(), len(received.data)))
+            result.set_result(_Fetched(snapshot, self._clock(), received.size))
             self._pushes += 1
         except Exception as error:
             result.set_exception(error)  # `next` then downloads, and meets the trouble itself

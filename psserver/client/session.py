@@ -8,48 +8,58 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
 
 import idl
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
+from psserver.client.outgoing import Outgoing, Packed, Packer
+from psserver.client.shards import Shards, Slice
 from psserver.client.snapshot import Snapshot
+from psserver.description import Description
 from psserver.errors import InputError, PSError
-from psserver.layout import Array, Layout, Version
+from psserver.layout import NO_ROWS, Array, Layout, Rows, Version
 from psserver.stopwatch import Stopwatch
-from psserver.wire import blobs
-from psserver.wire.feedback import UploadEncoder
+from psserver.store.optimizers import Optimizer
+from psserver.wire import blobs, rows
 
 T = TypeVar("T")
 
 _QUEUED = 4  # background calls; one more waits, so a fast producer cannot fill the memory
 
 
-class Outgoing(NamedTuple):
-    """An upload before it is encoded. Its arrays must not change until it is answered."""
+class Wanted(NamedTuple):
+    """Part of the weights."""
 
-    arrays: Mapping[int, Array]
-    kind: int = idl.Kind.GRADIENT
-    base: Version | None = None
-    samples: int = 1
-    steps: int = 1
-    scale: float = 1.0
-    loss: float | None = None
-    lease: idl.Lease | None = None
-    want_leases: int = 0
+    positions: list[int]
+    rows: Rows = NO_ROWS
 
 
 class Received(NamedTuple):
     """Weights off the wire, and the snapshot that they are changes to."""
 
-    weights: idl.Weights
-    data: Array
+    version: Version
+    slices: list[Slice]
+    shards: Shards | None
     base: Snapshot | None
+    wanted: Wanted | None
+
+    @property
+    def size(self) -> int:
+        return sum(len(each.data) for each in self.slices)
 
 
 Answer = Callable[[], tuple[Any, Received | None]]  # waits for a reply, and for the weights in it
+
+
+class _Route(NamedTuple):
+    """What the ps holds, and how to reach it."""
+
+    layout: Layout
+    shards: Shards | None
+    packer: Packer
 
 
 class Session:
@@ -67,11 +77,12 @@ class Session:
         self.stopwatch = Stopwatch()
         self.latest: Snapshot | None = None
         self._target, self._codec, self._device, self._check_job = target, codec, device, check_job
-        self._layout: Layout | None = None
+        self._route: _Route | None = None
+        self._optimizer = Optimizer()
+        self._learning = threading.Lock()
         self._channels: list[Channel] = []
         self.main = self.open_channel()
         self.control = self.open_channel()  # small calls, which must not queue behind a blob
-        self._encoder = UploadEncoder(codec)
         self._sequence = 0
         self._uploading = threading.Lock()
         self._background_thread: threading.Thread | None = None
@@ -90,20 +101,31 @@ class Session:
 
     def _learn(self, description: idl.Description) -> None:
         self._check_job(description)
-        if description.layout is not None:
-            layout = Layout.of(description.layout)
-            if self._layout is None:
-                self._layout = layout
-            elif difference := layout.difference(self._layout) or layout.difference_by_name(self._layout):
-                raise InputError(f"the ps at {self._target.address} now holds other weights: {difference}")
+        self._optimizer = Description.from_json(description.job).optimizer
+        if description.layout is None:
+            return
+        layout, addresses = Layout.of(description.layout), description.shards or ()
+        with self._learning:
+            if (route := self._route) is not None:
+                if difference := layout.difference(route.layout) or layout.difference_by_name(route.layout):
+                    raise InputError(f"the ps at {self._target.address} now holds other weights: {difference}")
+                if len(addresses) == (route.shards.sharding.count if route.shards else 0):
+                    if route.shards:
+                        route.shards.addresses = addresses
+                    return
+            shards = Shards(layout, addresses, self.id) if addresses else None
+            self._route = _Route(layout, shards, Packer(layout, self._codec, shards.sharding if shards else None))
+
+    def _known_route(self) -> "_Route":
+        if self._route is None:
+            self._learn(self.main.call("describe"))
+        if self._route is None:
+            raise PSError("the ps has no weights yet; call initialize first", idl.ErrorCode.NOT_READY)
+        return self._route
 
     @property
     def layout(self) -> Layout:
-        if self._layout is None:
-            self._learn(self.main.call("describe"))
-        if self._layout is None:
-            raise PSError("the ps has no weights yet; call initialize first", idl.ErrorCode.NOT_READY)
-        return self._layout
+        return self._known_route().layout
 
     def initialize(self, layout: Layout, arrays: Sequence[Array]) -> bool:
         encoded = [blobs.encode(position, array, idl.Codec.RAW) for position, array in enumerate(arrays)]
@@ -142,81 +164,99 @@ class Session:
         receipt, _ = self._upload(outgoing, method)
         return receipt
 
-    def exchange(self, outgoing: Outgoing) -> tuple[idl.Receipt, Snapshot | None]:
+    def exchange(self, outgoing: Outgoing, wanted: Wanted | None = None) -> tuple[idl.Receipt, Snapshot | None]:
         """The snapshot is None if the upload was refused."""
-        receipt, received = self._upload(outgoing, "exchange")
+        receipt, received = self._upload(outgoing, "exchange", wanted)
         if receipt.outcome != idl.Outcome.APPLIED:
             return receipt, None
-        return receipt, self.download() if received is None else self.absorb(received)
+        return receipt, self.download(wanted) if received is None else self.absorb(received)
 
-    def _upload(self, outgoing: Outgoing, method: str) -> tuple[idl.Receipt, Received | None]:
-        layout = self.layout
-        with self._uploading:
+    def _upload(
+        self, outgoing: Outgoing, method: str, wanted: Wanted | None = None
+    ) -> tuple[idl.Receipt, Received | None]:
+        route: _Route
+        packed: Packed
+
+        def pack() -> tuple[_Route, Packed]:
+            route = self._known_route()
             with self.stopwatch.measure("encode"):
-                encoded, residuals = self._encoder.encode(layout, outgoing.arrays, outgoing.kind)
-                blob, staged = blobs.pack(encoded, reply=False)
+                return route, route.packer.pack(outgoing, self._sequence, self._optimizer)
+
+        def send(connection: Connection) -> tuple[idl.Receipt, Received | None]:
+            nonlocal route, packed
+            if route is not self._route:  # the ps came back with another number of shards
+                route, packed = pack()
+            (upload, staged), received = packed.uploads[0], None
+            if route.shards is not None:
+                key, (nothing, staged) = route.shards.deposit(connection, packed.uploads), blobs.pack([], reply=False)
+                upload = idl.Upload(sequence=upload.sequence, blob=nothing, want_leases=upload.want_leases, deposit=key)
+            if method == "exchange":
+                reply, received = self.ask(connection, method, staged, wanted, upload=upload)()
+                receipt = reply.receipt
+            else:
+                receipt = connection.call(method, staged, session=self.id, upload=upload)
+            while receipt.outcome == idl.Outcome.GATHERED and method != "non_blocking_upload":
+                receipt = connection.call("await_receipt", session=self.id)
+            return receipt, received
+
+        with self._uploading:
             self._sequence += 1
-            fields: dict[str, Any] = outgoing._asdict() | {"base": outgoing.base and outgoing.base.message()}
-            del fields["arrays"]
-            upload = idl.Upload(sequence=self._sequence, blob=blob, **fields)
-
-            def send(connection: Connection) -> tuple[idl.Receipt, Received | None]:
-                received = None
-                if method == "exchange":
-                    reply, received = self.ask(connection, method, staged, upload=upload)()
-                    receipt = reply.receipt
-                else:
-                    receipt = connection.call(method, staged, session=self.id, upload=upload)
-                while receipt.outcome == idl.Outcome.GATHERED and method != "non_blocking_upload":
-                    receipt = connection.call("await_receipt", session=self.id)
-                return receipt, received
-
+            route, packed = pack()
             with self.stopwatch.measure("upload"):
                 receipt, received = self.main.run(send)
             if receipt.outcome != idl.Outcome.REFUSED:
-                self._encoder.commit(residuals)
+                route.packer.commit(packed)
             return receipt, received
 
-    def download(self, positions: list[int] | None = None, channel: Channel | None = None) -> Snapshot:
+    def download(self, wanted: Wanted | None = None, channel: Channel | None = None) -> Snapshot:
         with self.stopwatch.measure("download"):
-            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", positions=positions)())
+            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", wanted=wanted)())
         assert received is not None
-        return self.absorb(received, positions)
+        return self.absorb(received)
 
     def ask(
         self,
         connection: Connection,
         method: str,
         staged: Sequence[idl.Piece] = (),
-        positions: list[int] | None = None,
+        wanted: Wanted | None = None,
         **arguments: Any,
     ) -> Answer:
         """Send a call that may be answered with weights."""
-        if self._layout is None:
+        if self._route is None:
             self._learn(connection.call("describe"))
-        base = self.latest if positions is None else None
-        have = None if base is None else base.version.message()
-        download = idl.Download(codec=self._codec, have=have, tensors=positions)
-        limit = 0 if self._layout is None else blobs.largest_size(self._layout)
+        route, base = self._route, self.latest if wanted is None else None
+        download = idl.Download(codec=self._codec, have=None if base is None else base.version.message())
+        if wanted is not None:
+            download.tensors, download.rows = wanted.positions, rows.pack(wanted.rows)
+        limit = 0 if route is None else blobs.largest_size(route.layout)
         await_reply = connection.begin(method, staged, limit, session=self.id, download=download, **arguments)
 
         def answer() -> tuple[Any, Received | None]:
             reply = await_reply()
-            weights = reply if isinstance(reply, idl.Weights) else reply.weights
-            return reply, Received(weights, connection.take(weights.blob.piece), base) if weights else None
+            if (weights := reply if isinstance(reply, idl.Weights) else reply.weights) is None:
+                return reply, None
+            slices, shards = [Slice(weights.blob.sections, connection.take(weights.blob.piece))], None
+            if weights.ticket is not None:
+                if route is None or (shards := route.shards) is None:
+                    raise PSError("it has only now got its weights", idl.ErrorCode.BUSY)
+                slices = shards.collect(connection, weights.version.generation, weights.ticket)
+            return reply, Received(Version.of(weights.version), slices, shards, base, wanted)
 
         return answer
 
-    def absorb(self, received: Received, positions: list[int] | None = None) -> Snapshot:
+    def absorb(self, received: Received) -> Snapshot:
         """The base is immutable and is named in the call, so a lost reply or a race cannot cause drift."""
-        layout, (weights, data, base) = self.layout, received
+        layout, (version, slices, shards, base, wanted) = self.layout, received
+        positions, ids = wanted or (range(len(layout)), {})
         with self.stopwatch.measure("decode"):
             old = None if base is None else list(base.values())
-            arrays = dict(enumerate(old or ())) | blobs.decode(layout, weights.blob.sections, data, old)
-            if arrays.keys() != set(range(len(layout)) if positions is None else positions):
+            new = shards.decode(slices, old, ids) if shards else blobs.decode(layout.narrowed(ids), *slices[0], old)
+            arrays = dict(enumerate(old or ())) | new
+            if arrays.keys() != set(positions):
                 raise PSError("the ps sent other tensors than were asked for")
-            snapshot = Snapshot(Version.of(weights.version), layout, arrays)
-        if positions is None:
+            snapshot = Snapshot(version, layout, arrays)
+        if wanted is None:
             self.latest = snapshot
         return snapshot
 
@@ -227,5 +267,6 @@ class Session:
             if channel is not self.control:
                 channel.close()
         with contextlib.suppress(PSError):  # a ps that misses the goodbye lets the session expire
-            self.control.run(lambda c: c.call("leave", session=self.id, report=report), patience=0)
+            spans = self.stopwatch.take_spans()
+            self.control.run(lambda c: c.call("leave", session=self.id, report=report, spans=spans), patience=0)
         self.control.close()

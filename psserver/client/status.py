@@ -6,6 +6,8 @@ from typing import Any
 import idl
 from idl.plain import to_plain
 from psserver.layout import Version
+from psserver.observe.diagnosis import diagnose
+from psserver.phases import PARTS
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,22 @@ class Status:
     checkpoint: Version | None
     workers: list[dict[str, Any]]
     stopwatch: dict[str, dict[str, float]]
+    checkpoint_age: float | None
+    samples_per_second: float
+    seconds_left: float | None
+    staleness: list[int]
+    scores: dict[str, float]
+    shards: list[dict[str, Any]]
+    bottleneck: str | None
+    straggler: str | None
+    straggler_cause: str | None
+    diagnosis: list[str]
 
     @classmethod
     def of(cls, message: idl.Status) -> "Status":
+        workers = [_worker(worker) for worker in message.workers]
+        found, rate = diagnose(workers, message.service_seconds), message.samples_per_second
+        left = (message.samples_total or 0) - message.totals.samples_applied
         return cls(
             version=Version.of(message.version),
             state=idl.JobState._VALUES_TO_NAMES[message.state].lower(),
@@ -37,7 +52,17 @@ class Status:
             loss=message.loss,
             prefetch_hit_rate=_hit_rate([worker.report for worker in message.workers if worker.report]),
             checkpoint=Version.of(message.checkpoint) if message.checkpoint else None,
-            workers=[_worker(worker) for worker in message.workers],
+            workers=workers,
+            checkpoint_age=message.checkpoint_age,
+            samples_per_second=rate,
+            seconds_left=max(0, left) / rate if rate and message.state == idl.JobState.TRAINING else None,
+            staleness=message.staleness or [],
+            scores=message.scores or {},
+            shards=to_plain(message.shards or []),
+            bottleneck=found.bottleneck,
+            straggler=found.straggler,
+            straggler_cause=found.straggler_cause,
+            diagnosis=found.lines,
             stopwatch=to_plain(message.stopwatch),
             **_totals(message.totals),
         )
@@ -66,6 +91,7 @@ def _worker(worker: idl.WorkerStatus) -> dict[str, Any]:
         "name": worker.name,
         "device": worker.device,
         "state": worker.state,
+        "step": {part: worker.step.get(part, 0.0) for part in PARTS} if worker.step else {},
         **_totals(worker.totals),
         "prefetch_hit_rate": _hit_rate([report]),
         **to_plain(report),

@@ -1,71 +1,101 @@
-"""NumPy's .npz and .npy files. Nothing is unpickled."""
+"""NumPy's .npz and .npy files, and arrays that a function gives. Nothing is unpickled."""
 
+import contextlib
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import numpy as np
 
-from psserver.data.dataset import Samples
+from psserver.data import spool
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
+from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, first_line
 from psserver.layout import Array
 
 _X, _Y = ("x", "images", "features", "data", "arr_0"), ("y", "labels", "targets", "target", "arr_1")
+
+Members = Mapping[str, Callable[[], Array]]
 
 
 def recognises(file: File, head: bytes) -> bool:
     return head.startswith(b"\x93NUMPY") or (head.startswith(b"PK\3\4") and b".npy" in head[:300])
 
 
-def _load(file: File) -> dict[str, Array]:
+def _read_npy(stream: IO[bytes]) -> Array:
+    npy = np.lib.format
+    header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = header(stream)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which only allow_pickle could read; save numbers or strings")
+    if fortran_order:
+        return spool.read(stream, shape[::-1], dtype).T
+    return spool.read(stream, shape or (1,), dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def _members(file: File) -> Iterator[Members]:
+    """Each is read when it is called, a block at a time."""
     try:
         with file.open() as stream:
-            loaded = np.load(stream, allow_pickle=False)
-            return {"x": loaded} if isinstance(loaded, np.ndarray) else {k.lower(): v for k, v in loaded.items()}
-    except (ValueError, zipfile.BadZipFile) as error:
+            if file.read(2) != b"PK":
+                yield {"x": lambda: _read_npy(stream)}
+                return
+            with zipfile.ZipFile(stream) as archive:
+                yield {
+                    name.lower().removesuffix(".npy"): lambda name=name: _read_npy(archive.open(name))
+                    for name in archive.namelist()
+                }
+    except ValueError as error:
         raise InputError(f"cannot read {file}: {first_line(error)}") from None
 
 
-def _pick(arrays: Mapping[str, Array], names: Sequence[str], splits: Sequence[str]) -> Array | None:
+def _pick(members: Members, names: Sequence[str], splits: Sequence[str]) -> Array | None:
     keys = ("_".join(filter(None, pair)) for split in splits for n in names for pair in ((n, split), (split, n)))
-    return next((arrays[key] for key in keys if key in arrays), None)
+    return next((members[key]() for key in keys if key in members), None)
+
+
+def checked(source: object, x: Any, y: Any) -> Samples:
+    try:
+        x, y = SparseRows.of(x) if hasattr(x, "tocsr") else np.asarray(x), np.asarray(y)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source}: x and y must be arrays ({first_line(error)})") from None
+    if x.dtype.kind not in "biuf" or x.ndim < 2:
+        raise InputError(f"{source}: x is {x.dtype} {x.shape}, expected numbers with a row for each sample")
+    if y.shape[:1] != (len(x),) or not y.size:
+        raise InputError(f"{source}: y has shape {y.shape}, expected one label for each of {len(x):,} samples")
+    y = y.astype(str) if y.dtype.hasobject else y
+    return Samples(x, y.reshape(-1) if y.size == len(x) else y)
 
 
 def _samples(file: File, splits: Sequence[str]) -> Samples | None:
-    arrays = _load(file)
-    x, y = _pick(arrays, _X, splits), _pick(arrays, _Y, splits)
+    with _members(file) as members:
+        x, y = _pick(members, _X, splits), _pick(members, _Y, splits)
     if x is None and y is None and "" not in splits:
         return None
     if x is None or y is None:
-        raise InputError(f"{file} holds {', '.join(arrays)}; expected an .npz of x and y, or x_train and y_train")
-    if x.dtype.kind not in "biuf" or x.ndim < 2:
-        raise InputError(f"{file}: x is {x.dtype} {x.shape}, expected numbers with a row for each sample")
-    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
-        y = y.argmax(axis=1)
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise InputError(f"{file}: y has shape {y.shape}, expected one label for each of {len(x):,} samples")
-    return Samples(x, y.reshape(-1))
-
-
-def _joined(files: Sequence[File], splits: Sequence[str]) -> Samples | None:
-    parts = {file: part for file in files if (part := _samples(file, splits)) is not None}
-    return Samples.joined(parts) if parts else None
+        raise InputError(f"{file} holds {', '.join(members)}; expected an .npz of x and y, or x_train and y_train")
+    return checked(file, x, y)
 
 
 def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
     """With a `form`, these are test files, and their test arrays come first."""
-    samples = _joined(files, ("train", "") if form is None else ("test", ""))
-    assert samples is not None
+    splits = ("train", "") if form is None else ("test", "")
+    parts = ((file, part) for file in files if (part := _samples(file, splits)) is not None)
+    samples = next(parts)[1] if len(files) == 1 else Samples.joined(parts)
     return samples, Form(samples.x.shape[1:])
 
 
 def own_test(files: Sequence[File]) -> Samples | None:
     """The test arrays that training files may hold."""
-    return _joined(files, ("test",))
+    parts = [(file, part) for file in files if (part := _samples(file, ("test",))) is not None]
+    return Samples.joined(parts) if parts else None
 
 
 def inputs(file: File, form: Form | None = None) -> Array:
-    if (x := _pick(arrays := _load(file), _X, ("", "test"))) is None:
-        raise InputError(f"{file} holds {', '.join(arrays)}, expected x")
+    with _members(file) as members:
+        if (x := _pick(members, _X, ("", "test"))) is None:
+            raise InputError(f"{file} holds {', '.join(members)}, expected x")
     return x

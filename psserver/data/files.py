@@ -9,11 +9,14 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
+import numpy as np
+
+from psserver.data import spool
 from psserver.errors import InputError, first_line
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
@@ -25,7 +28,7 @@ _READ_ERRORS = (OSError, EOFError, zlib.error, tarfile.TarError, zipfile.BadZipF
 class File:
     path: Path
     parts: tuple[str, ...]  # of its path below the source
-    content: bytes | None = None  # of a member of an archive
+    content: memoryview | None = field(default=None, compare=False)  # of a member of an archive
 
     def __str__(self) -> str:
         return str(self.path)
@@ -36,7 +39,7 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        with _reading(self.path), self.path.open("rb") if self.content is None else io.BytesIO(self.content) as raw:
+        with _reading(self.path), self.path.open("rb") if self.content is None else _stream(self.content) as raw:
             zipped = raw.read(3) == b"\x1f\x8b\x08"
             raw.seek(0)
             yield cast(BinaryIO, gzip.GzipFile(fileobj=raw) if zipped else raw)
@@ -54,6 +57,33 @@ class File:
                     raise InputError(f"{self} line {number}: this is not UTF-8 text; save the file as UTF-8")
                 if (stripped := line.strip(" \t\n\x1a\xa0")) and not _COMMENT.match(stripped):
                     yield number, line.rstrip("\n")
+
+
+class _View(io.RawIOBase):
+    """Unlike BytesIO, it does not copy what it is given."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._at = content, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, len(self._content))[whence])
+        return self._at
+
+    def readinto(self, target: Any) -> int:
+        data = self._content[self._at : self._at + len(target)]
+        target[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+def _stream(content: memoryview) -> BinaryIO:
+    return io.BufferedReader(_View(content))
 
 
 @contextlib.contextmanager
@@ -88,9 +118,7 @@ def _under(root: Path) -> Iterator[File]:
     head = File(root, ()).read(262)
     if head[257:] == b"ustar":
         with tarfile.open(root) as tar:
-            for member in tar:
-                if member.isfile() and (stream := tar.extractfile(member)):
-                    yield File(root / member.name.lstrip("/"), PurePath(member.name).parts, stream.read())
+            yield from _unpacked(root, ((m.name, s) for m in tar if m.isfile() and (s := tar.extractfile(m))))
     elif head.startswith(b"PK\3\4"):
         with zipfile.ZipFile(root) as archive:
             names = [name for name in archive.namelist() if not name.endswith("/")]
@@ -99,9 +127,20 @@ def _under(root: Path) -> Iterator[File]:
             if all(name.endswith(".npy") for name in names):
                 yield File(root, ())  # an .npz
             else:
-                yield from (File(root / name.lstrip("/"), PurePath(name).parts, archive.read(name)) for name in names)
+                yield from _unpacked(root, ((name, archive.open(name)) for name in names))
     else:
         yield File(root, ())
+
+
+def _unpacked(root: Path, members: Iterable[tuple[str, IO[bytes]]]) -> Iterator[File]:
+    contents, places = spool.Spool(), []
+    for name, stream in members:
+        start = contents.rows
+        while block := stream.read(spool.BLOCK_BYTES):
+            contents.append(np.frombuffer(block, np.uint8))
+        places.append((name, slice(start, contents.rows)))
+    data = contents.array().data if contents.rows else memoryview(b"")
+    return (File(root / name.lstrip("/"), PurePath(name).parts, data[place]) for name, place in places)
 
 
 def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[File]:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from psserver.data.dataset import Samples
+from psserver.data import spool
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.layout import Array
 
@@ -15,18 +16,22 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 
 
 def recognises(file: File, head: bytes) -> bool:
-    # A CIFAR batch can start the same way, by chance.
     return len(head) >= 8 and head[:2] == b"\0\0" and head[2] in _DTYPES and 0 < head[3] <= 8 and head[4] < 8
 
 
 def inputs(file: File, form: Form | None = None) -> Array:
-    data = file.read()
-    if len(data) < (start := 4 + 4 * data[3]):
-        raise InputError(f"{file} ends within its IDX header")
-    shape, dtype = np.frombuffer(data, ">u4", data[3], 4).tolist(), np.dtype(_DTYPES[data[2]])
-    if len(data) - start != (expected := math.prod(shape) * dtype.itemsize) or not expected:
-        raise InputError(f"{file} has {len(data) - start:,} bytes of values, expected {expected:,} for {tuple(shape)}")
-    return np.frombuffer(data, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+    with file.open() as stream:
+        _, _, code, dimensions = stream.read(4)
+        sizes = stream.read(4 * dimensions)
+        if len(sizes) < 4 * dimensions:
+            raise InputError(f"{file} ends within its IDX header")
+        shape = tuple(np.frombuffer(sizes, ">u4").tolist())
+        if not 0 < math.prod(shape[1:]) < 1 << 32 or not shape[0]:
+            raise InputError(f"{file} declares the shape {shape}, which cannot be samples")
+        values = spool.read(stream, shape, _DTYPES[code])
+        if stream.read(1):
+            raise InputError(f"{file} has more than the {values.nbytes:,} bytes of values expected for {shape}")
+    return values
 
 
 def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:

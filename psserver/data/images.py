@@ -1,7 +1,6 @@
 """A folder of images for each class, in any mix of sizes and formats that Pillow reads."""
 
 import contextlib
-import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,10 @@ from pathlib import PurePath
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from psserver.data.dataset import Samples
+from psserver.data import spool
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
 from psserver.errors import InputError, first_line
 from psserver.layout import Array
 
@@ -87,7 +87,7 @@ def read(files: Sequence[File], form: Form | None, label_column: str | None) -> 
         first, second = sorted(homes)[:2]
         raise InputError(f"there are class folders in both {first} and {second}; give one, or name them train and test")
     shape = _common_shape(files) if form is None else _image_shape(files[0], form)
-    x = np.stack(list(map(functools.partial(_pixels, shape), files)))
+    x = spool.collect(_pixels(shape, file)[None] for file in files)
     return Samples(x, np.array([file.path.parent.name for file in files])), Form(shape)
 
 

@@ -1,4 +1,4 @@
-"""Labels as stored become the numbers 0..n-1, in sorted order."""
+"""Labels as stored become the numbers 0..n-1, in sorted order, or else values to regress on."""
 
 import re
 import unicodedata
@@ -8,12 +8,21 @@ import numpy as np
 from psserver.errors import InputError
 from psserver.layout import Array
 
-_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average")
+_REMEDY = "is the label's column the right one? For regression, pass --task regression"
+
+
+class NotClasses(InputError):
+    """The labels are numbers, and make more sense as values."""
 
 
 def _names(labels: Array) -> tuple[list[str], Array]:
     """One spelling for each distinct label, so that 1, +1 and 1.0 are the same; and each sample's index."""
+    if labels.ndim > 1:
+        if labels.ndim > 2 or not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
+            raise NotClasses(f"each label has shape {labels.shape[1:]} and is not one-hot; pass --task regression")
+        labels = labels.argmax(axis=1)
     distinct, index = np.unique(labels, return_inverse=True)
     names = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
     # macOS writes the accents in a folder's name as characters of their own.
@@ -28,9 +37,10 @@ def classes_of(source: str, labels: Array) -> tuple[str, ...]:
     if len(names) < 2:
         raise InputError(f"every sample in {source} has the label {names[0]}")
     for name in (*(n for n in numbers if not float(n).is_integer()), *{"nan", "inf", "-inf"}.intersection(words)):
-        raise InputError(f"{source} has the label {name}, which is not a class; is the label's column the right one?")
+        raise NotClasses(f"{source} has the label {name}, which is not a class; {_REMEDY}")
     if len(names) > max(20, len(labels) // 2):
-        raise InputError(f"{source} has {len(names):,} labels for {len(labels):,} samples; is that column the label?")
+        kind = InputError if words else NotClasses
+        raise kind(f"{source} has {len(names):,} labels for {len(labels):,} samples; {_REMEDY}")
     spellings: dict[str, str] = {}
     for word in words:
         if any(unicodedata.category(character) == "Cc" for character in word):
@@ -48,6 +58,21 @@ def ranks(labels: Array, classes: tuple[str, ...]) -> Array:
     names, index = _names(labels)
     rank = {name: position for position, name in enumerate(classes)}
     for name in set(names) - rank.keys():
-        raise InputError(f"the test data has the label {name}, which the training data lacks")
+        kind = NotClasses if all(map(_NUMBER.fullmatch, (name, *classes))) else InputError
+        raise kind(f"the test data has the label {name}, which the training data lacks")
     ranked: Array = np.array([rank[name] for name in names], np.int32)[index]
     return ranked
+
+
+def values(source: str, labels: Array) -> Array:
+    """A row of float32 for each sample."""
+    if labels.dtype.kind not in "biuf":
+        names, index = _names(labels.reshape(-1))
+        for name in (name for name in names if not _NUMBER.fullmatch(name)):
+            raise InputError(f"{source} has the label {name!r}, and regression needs numbers")
+        labels = np.array(list(map(float, names)))[index].reshape(labels.shape)
+    with np.errstate(over="ignore"):
+        rows = labels.astype(np.float32).reshape(len(labels), *(labels.shape[1:] or (1,)))
+    for row in np.flatnonzero(~np.isfinite(rows).reshape(len(rows), -1).all(axis=1)):
+        raise InputError(f"the label of sample {row} of {source} is NaN or Inf")
+    return rows

@@ -1,21 +1,24 @@
-"""LIBSVM text, parsed by scikit-learn and made dense."""
+"""LIBSVM text, parsed by scikit-learn a block of lines at a time."""
 
 import io
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from psserver.data.dataset import Samples
+from psserver.data import spool
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
+from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, first_line
 from psserver.layout import Array
 
 _LINE = re.compile(rb"^[ \t]*[-+]?[\d.]+([ \t]+qid:\d+)?[ \t]+\d+:[-+.\w]+(\s|$)", re.MULTILINE)
-_LARGEST_DENSE_BYTES = 8 << 30
+_BLOCK_LINES = 4096
 
 
 def recognises(file: File, head: bytes) -> bool:
@@ -40,26 +43,37 @@ def _parse(lines: Sequence[tuple[File, int, str]]) -> tuple[Any, Array]:
     return x, y
 
 
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
-    lines = [(file, *line) for file in files for line in file.lines()]
+def _block(lines: Sequence[tuple[File, int, str]], form: Form | None) -> Samples:
     x, y = _parse(lines)
+    if form is not None:
+        first, last = form.first_index, form.first_index + math.prod(form.shape) - 1
+        for outside in np.flatnonzero((x.indices < first) | (x.indices > last)):
+            file, number, _ = lines[int(np.searchsorted(x.indptr, outside, "right")) - 1]
+            raise InputError(
+                f"{file} line {number}: index {x.indices[outside]}, but the training data has {first} to "
+                f"{last}; to allow it, add it with the value 0 to a line of the training data"
+            )
+    return Samples(SparseRows.of(x), y)
+
+
+def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+    lines, labels = ((file, *line) for file in files for line in file.lines()), []
+
+    def blocks() -> Iterator[SparseRows]:
+        while block := list(itertools.islice(lines, _BLOCK_LINES)):
+            samples = _block(block, form)
+            labels.append(samples.y)
+            yield samples.x
+        if not labels:
+            raise InputError(f"{files[0]} has no samples")
+
+    x = SparseRows.joined(blocks())
     if form is None:
-        first = int(x.indices.min(initial=1))
+        first = int(x.columns.min(initial=1))
         form = Form((x.shape[1] - first,), first_index=first)
-    first, width = form.first_index, math.prod(form.shape)
-    if len(outside := np.flatnonzero((x.indices < first) | (x.indices >= first + width))):
-        file, number, _ = lines[np.searchsorted(x.indptr, outside[0], "right") - 1]
-        raise InputError(
-            f"{file} line {number}: index {x.indices[outside[0]]}, but the training data has {first} to "
-            f"{first + width - 1}; to allow it, add it with the value 0 to a line of the training data"
-        )
-    if (size := 4 * len(y) * width) > _LARGEST_DENSE_BYTES:
-        raise InputError(
-            f"{files[0]} needs {size >> 30} GiB as a dense array; the limit is {_LARGEST_DENSE_BYTES >> 30}"
-        )
-    x.resize(len(y), first + width)
-    return Samples(x[:, first:].toarray(), y), form
+    columns = spool.collect(block - form.first_index for block in spool.blocks(x.columns, spool.BLOCK_BYTES // 8))
+    return Samples(SparseRows(x.starts, columns, x.values, math.prod(form.shape)), np.concatenate(labels)), form
 
 
-def inputs(file: File, form: Form) -> Array:
+def inputs(file: File, form: Form) -> Any:
     return read([file], form, None)[0].x

@@ -4,21 +4,21 @@ import logging
 import re
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
-import numpy as np
-
-from psserver.data import arrays, files, idx, images, libsvm, tables
-from psserver.data.dataset import Dataset, Samples
+from psserver import remote, usercode
+from psserver.data import arrays, cifar, files, idx, images, libsvm, providers, tables
+from psserver.data.dataset import Dataset
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.job import DATA_SETS, Job
-from psserver.layout import Array
 
 log = logging.getLogger(__name__)
 
 # Each has `recognises`, `read` and `inputs`. The first to recognise a file gets it.
-_READERS = (idx, arrays, images, libsvm, tables)
+_READERS = (cifar, idx, arrays, images, libsvm, tables)
 _HEAD_BYTES = 4096
 _TEST = re.compile(r"(?<![a-z])(t10k|test|testing)(?![a-z])|\.t$")
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
@@ -26,44 +26,62 @@ _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
 
 def for_job(job: Job, *, with_test: bool = True) -> Dataset:
     """A worker needs no test data, so its machine need not have `--test-data`."""
-    assert job.data is not None and job.seed is not None
-    test: Samples | None = None
-    if job.data == "digits":
-        train, form = _digits(), Form((8, 8, 1))
+    assert job.data is not None
+    if providers.provides(job.data):
+        if job.label_column is not None:
+            raise InputError(f"--label-column is for tables, and {job.data} is not one")
+        train, test = providers.load(job.data)
+        form = Form(train.x.shape[1:])
     else:
-        reader, found = _find(job.data, job.label_column)
-        train_files, test_files = _split(reader, found)
-        if not train_files:
-            raise InputError(f"{job.data} has test files only; training files need names without 'test' or 't10k'")
-        train, form = reader.read(train_files, None, job.label_column)
-        if test_files and job.test_data is None:
-            test = reader.read(test_files, form, job.label_column)[0] if with_test else train.take(np.arange(1))
-        elif reader is arrays:
-            test = arrays.own_test(train_files)
+        with remote.local_copy(job.data) as source:
+            train, test, form = _read(source, job.label_column, with_test and job.test_data is None)
     if job.test_data is not None:
-        test = for_test(job.test_data, form) if with_test else train.take(np.arange(1))
-    return Dataset.of(job.data, train, test, job.seed, form)
+        test = for_test(job.test_data, form) if with_test else train[:1]
+    return Dataset.of(job, train, test, form)
+
+
+def _read(source: str, label_column: str | None, with_test: bool) -> tuple[Samples, Samples | None, Form]:
+    reader, found = _find(source, label_column)
+    train_files, test_files = _split(reader, found)
+    if not train_files:
+        raise InputError(f"{source} has test files only; training files need names without 'test' or 't10k'")
+    train, form = reader.read(train_files, None, label_column)
+    if test_files:
+        return train, reader.read(test_files, form, label_column)[0] if with_test else train[:1], form
+    return train, arrays.own_test(train_files) if reader is arrays else None, form
 
 
 def for_test(source: str, form: Form) -> Samples:
     """A source's test part, or all of it if it has none."""
-    if source == "digits":
-        return _digits()
-    reader, found = _find(source, None)
-    train_files, test_files = _split(reader, found)
-    samples: Samples = reader.read(test_files or train_files, form, None)[0]
+    if providers.provides(source):
+        train, test = providers.load(source)
+        return test or train
+    with remote.local_copy(source) as path:
+        reader, found = _find(path, None)
+        train_files, test_files = _split(reader, found)
+        samples: Samples = reader.read(test_files or train_files, form, None)[0]
     return samples
 
 
-def inputs(source: str, form: Form) -> list[tuple[str, Array]]:
+def inputs(source: str, form: Form) -> list[tuple[str, Any]]:
     """Each file's samples, for `psctl predict`."""
-    reader, found = _find(source, None)
-    return [(str(file), reader.inputs(file, form)) for file in found]
+    with remote.local_copy(source) as path:
+        reader, found = _find(path, None)
+        return [
+            (str(file).replace(path, source) if source != path else str(file), reader.inputs(file, form))
+            for file in found
+        ]
 
 
 def check_exists(source: str) -> None:
-    if source not in DATA_SETS and not files.matches(source):
-        raise InputError(f"no data at {source}; give a file, a folder, a glob or {' or '.join(DATA_SETS)}")
+    """As far as that can be told quickly."""
+    if usercode.is_function(source):
+        usercode.split(source)
+    elif remote.is_url(source):
+        remote.check_driver(source)
+    elif source not in DATA_SETS and not files.matches(source):
+        kinds = f"a file, a folder, a glob, a URL, FILE.py:FUNCTION or one of {', '.join(DATA_SETS)}"
+        raise InputError(f"no data at {source}; give {kinds}")
 
 
 def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]]:
@@ -73,10 +91,10 @@ def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]
         head = file.read(_HEAD_BYTES)
         by_reader.setdefault(next((r for r in _READERS if r.recognises(file, head)), None), []).append(file)
     strays = by_reader.pop(None, [])
-    for main in (idx, images):  # these often come with a list of their files, or of their classes
+    for main in (cifar, idx, images):  # these often come with a list of their files, or of their classes
         strays += by_reader.pop(tables, []) if main in by_reader else []
     if not by_reader:
-        raise InputError(f"{source} holds no IDX, image, CSV, LIBSVM or .npz files")
+        raise InputError(f"{source} holds no IDX, CIFAR-10, image, CSV, LIBSVM or .npz files")
     (reader, found), *others = by_reader.items()
     if others:
         raise InputError(f"{found[0]} and {others[0][1][0]} are of different kinds; keep one data set in a folder")
@@ -101,10 +119,3 @@ def _split(reader: ModuleType, found: Sequence[File]) -> tuple[list[File], list[
     if test and validation:
         log.info("%d validation file(s) are not used, such as %s", len(validation), validation[0])
     return train, test or validation
-
-
-def _digits() -> Samples:
-    from sklearn.datasets import load_digits  # a second to import
-
-    digits = load_digits()
-    return Samples(digits.images.astype(np.uint8)[..., None], digits.target)

@@ -3,21 +3,23 @@
 import itertools
 import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from psserver.data import cells
-from psserver.data.dataset import Samples
+from psserver.data import cells, spool
 from psserver.data.files import File
 from psserver.data.form import Form
+from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.layout import Array
 
 _LABEL_NAMES = ("label", "labels", "class", "target")
 _MISSING = ("", "na", "n/a", "nan", "null", "?", "-")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".data")
+_BLOCK_ROWS = 1024
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -85,20 +87,25 @@ def _feature_positions(table: _Table, form: Form, label: int | None) -> list[int
 
 
 def _read(table: _Table, positions: list[int], label: int | None) -> Samples:
-    values, labels, marks = [], [], _DecimalMarks()
+    x, labels, marks = spool.Spool(), [], _DecimalMarks()
+    values: list[Array] = []
     for number, row in table.rows:
+        if len(values) == _BLOCK_ROWS:
+            x.append(np.stack(values))
+            values.clear()
         where = f"{table.file} line {number}"
         if len(row) < table.width or any(row[table.width :]):
             like = "the header" if table.header else "the first row"
             raise InputError(f"{where}: {len(row)} values, expected {table.width} as in {like}")
         if label is not None and (row[label].lower() in _MISSING or row[label].startswith("#")):
             raise InputError(f"{where}: the label is missing ({row[label]!r})")
-        labels.append("" if label is None else row[label])
+        labels.append("" if label is None else sys.intern(row[label]))
         values.append(_numbers(marks.plain([row[p] for p in positions], where), where, table, positions))
     marks.check()
     if not values:
         raise InputError(f"{table.file} has no samples")
-    return Samples(np.stack(values), np.array(labels))
+    x.append(np.stack(values))
+    return Samples(x.array(), np.array(labels))
 
 
 class _DecimalMarks:
@@ -147,19 +154,22 @@ def _label_in(table: _Table, form: Form) -> int | None:
 
 
 def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
-    parts = {}
-    for file in files:
-        table = _open(file, label_column)
-        if form is None:
-            form = Form((table.width - 1,), table.header, _label_position(table, label_column))
-        if (label := _label_in(table, form)) is None:
-            raise InputError(f"{file} has {table.width} columns, expected a label and {math.prod(form.shape)} features")
-        parts[file] = _read(table, _feature_positions(table, form, label), label)
-    assert form is not None
-    return Samples.joined(parts), form
+    first = _open(files[0], label_column)
+    like = form or Form((first.width - 1,), first.header, _label_position(first, label_column))
+
+    def part(table: _Table) -> tuple[File, Samples]:
+        if (label := _label_in(table, like)) is None:
+            features = math.prod(like.shape)
+            raise InputError(f"{table.file} has {table.width} columns, expected a label and {features} features")
+        return table.file, _read(table, _feature_positions(table, like, label), label)
+
+    if len(files) == 1:
+        return part(first)[1], like
+    return Samples.joined(map(part, itertools.chain([first], (_open(f, label_column) for f in files[1:])))), like
 
 
 def inputs(file: File, form: Form) -> Array:
     """A label column may be there or not."""
     table = _open(file, None)
-    return _read(table, _feature_positions(table, form, _label_in(table, form)), None).x
+    x: Array = _read(table, _feature_positions(table, form, _label_in(table, form)), None).x
+    return x

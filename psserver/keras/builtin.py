@@ -8,26 +8,59 @@ import numpy as np
 from keras import layers
 
 from psserver.data.dataset import Dataset
+from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
+from psserver.job import SPARSE_MODEL
+from psserver.layout import Array
 
-_SAMPLED = 2000
+_SAMPLED_ROWS, _SAMPLED_VALUES = 2000, 8_000_000
+_WIDEST = 200_000
 _SMALLEST_SIDE = 8
 
 
 def build(name: str, data: Dataset) -> Any:
-    hidden = {"cnn": _cnn, "mlp": _mlp, "logistic": _logistic}[name](data.input_shape)
-    classify = layers.Dense(len(data.classes), activation="softmax")
-    model = keras.Sequential([keras.Input(data.input_shape), _scaling(name, data), *hidden, classify], name=name)
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    activation, width = "softmax" if data.classes else None, math.prod(data.input_shape)
+    if name == SPARSE_MODEL:
+        # It takes values unscaled: centring them would touch every row.
+        stack = [keras.Input((width,), sparse=True), layers.Dense(data.outputs, activation, kernel_initializer="zeros")]
+    else:
+        if width > _WIDEST and isinstance(data.train.x, SparseRows):
+            raise InputError(f"the data has {width:,} sparse features, too many for {name}; use --model sparse")
+        hidden = {"cnn": _cnn, "mlp": _mlp, "logistic": _logistic}[name](data.input_shape)
+        last = [layers.Dense(data.outputs, activation), *([] if data.classes else _unscaling(data))]
+        stack = [keras.Input(data.input_shape), _scaling(name, data), *hidden, *last]
+    model = keras.Sequential(stack, name=name)
+    if data.classes:
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    else:
+        model.compile("adam", "mean_squared_error", metrics=["mean_absolute_error"])
     return model
+
+
+def _unscaling(data: Dataset) -> list[Any]:
+    """So that targets in any unit are within the optimizer's reach."""
+    y = data.train.y.astype(np.float64)
+    shaped = [layers.Reshape(y.shape[1:])] if y.ndim > 2 else []
+    return [layers.Rescaling(float(y.std()) or 1.0, float(y.mean())), *shaped]
+
+
+def _column_ranges(x: Any) -> Array:
+    if not isinstance(x, SparseRows):
+        ranges: Array = x.max(axis=0).astype(np.float64) - x.min(axis=0)
+        return ranges
+    highest, lowest = np.zeros((2, x.shape[1]), np.float32)
+    np.maximum.at(highest, x.columns, x.values)
+    np.minimum.at(lowest, x.columns, x.values)
+    return np.subtract(highest, lowest, dtype=np.float64)
 
 
 def _scaling(name: str, data: Dataset) -> Any:
     x = data.train.x
-    sample = x[:: max(1, len(x) // _SAMPLED)].astype(np.float64)
+    count = max(2, min(_SAMPLED_ROWS, _SAMPLED_VALUES // math.prod(data.input_shape)))
+    sample = np.asarray(x[:: max(1, len(x) // count)], np.float64)
     if x.ndim == 2 and name != "cnn":
         # A table's columns have their own units. The range keeps a rarely set column from being blown up.
-        spreads = np.maximum(sample.std(axis=0), (x.max(axis=0).astype(np.float64) - x.min(axis=0)) / 2)
+        spreads = np.maximum(sample.std(axis=0), _column_ranges(x) / 2)
         return layers.Normalization(
             mean=sample.mean(axis=0).tolist(), variance=np.where(spreads, spreads**2, 1).tolist()
         )

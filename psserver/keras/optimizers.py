@@ -5,25 +5,39 @@ from typing import Any
 import keras
 
 from psserver.errors import InputError
+from psserver.job import Job
 from psserver.store.optimizers import Optimizer
 
+_KINDS = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Ftrl")
 _UNSUPPORTED = (
-    *("amsgrad", "use_ema", "gradient_accumulation_steps", "loss_scale_factor"),
-    *("clipnorm", "global_clipnorm", "clipvalue"),
+    *("amsgrad", "use_ema", "gradient_accumulation_steps", "loss_scale_factor", "centered"),
+    *("l2_shrinkage_regularization_strength", "beta"),
 )
 
 
+def compiled(optimizer: Any, job: Job) -> Optimizer | None:
+    """The optimizer that the user compiled with, unless `--optimizer` names another."""
+    kind = type(optimizer).__name__.lower()
+    if optimizer is None or job.optimizer not in (None, kind, "momentum" if kind == "sgd" else kind):
+        return None
+    return from_keras(optimizer, rate_given=job.learning_rate is not None)
+
+
 def from_keras(optimizer: Any, *, rate_given: bool) -> Optimizer:
-    kinds = keras.optimizers
-    name = {kinds.SGD: "sgd", kinds.Adam: "adam", kinds.AdamW: "adamw", kinds.Adagrad: "adagrad"}.get(type(optimizer))
+    name = {getattr(keras.optimizers, kind): kind.lower() for kind in _KINDS}.get(type(optimizer))
     if name is None:
         raise InputError(
-            f"the model is compiled with {type(optimizer).__name__}, and the ps has SGD, Adam, AdamW and Adagrad; "
+            f"the model is compiled with {type(optimizer).__name__}, and the ps has {', '.join(_KINDS)}; "
             "compile with one of those, or pass --optimizer"
         )
     config = optimizer.get_config()
-    excluded = any(getattr(optimizer, f"_exclude_from_weight_decay{part}", None) for part in ("", "_pattern"))
-    for setting in [*(s for s in _UNSUPPORTED if config.get(s)), *["exclude_from_weight_decay"] * excluded]:
+    refused = {setting: config.get(setting) for setting in _UNSUPPORTED} | {
+        "learning_rate_power": config.get("learning_rate_power", -0.5) != -0.5,
+        "exclude_from_weight_decay": any(
+            getattr(optimizer, f"_exclude_from_weight_decay{part}", None) for part in ("", "_pattern")
+        ),
+    }
+    for setting in filter(refused.get, refused):
         raise InputError(f"the ps cannot honour the optimizer's {setting}; remove it from the model")
     rate = config["learning_rate"]
     if not isinstance(rate, float) and not rate_given:
@@ -34,17 +48,32 @@ def from_keras(optimizer: Any, *, rate_given: bool) -> Optimizer:
         learning_rate=float(f"{rate:.7g}") if isinstance(rate, float) else 0.0,  # Keras keeps it as float32
         momentum=momentum,
         nesterov=config.get("nesterov", False),
-        beta2=config.get("beta_2", Optimizer.beta2),
+        beta2=config.get("beta_2", config.get("rho", Optimizer.beta2)),
         epsilon=config.get("epsilon", Optimizer.epsilon),
         weight_decay=config.get("weight_decay") or 0.0,
         initial_accumulator=config.get("initial_accumulator_value", Optimizer.initial_accumulator),
+        l1=config.get("l1_regularization_strength", 0.0),
+        l2=config.get("l2_regularization_strength", 0.0),
+        clip_value=config.get("clipvalue"),
+        clip_norm=config.get("global_clipnorm"),
+        clip_each_norm=config.get("clipnorm"),
     )
 
 
 def to_keras(o: Optimizer) -> Any:
-    kinds, decay = keras.optimizers, o.weight_decay or None
+    kinds = keras.optimizers
+    common = {
+        "weight_decay": o.weight_decay or None,
+        "clipvalue": o.clip_value,
+        "global_clipnorm": o.clip_norm,
+        "clipnorm": o.clip_each_norm,
+    }
     if o.name in ("sgd", "momentum"):
-        return kinds.SGD(o.learning_rate, o.momentum, o.nesterov, weight_decay=decay)
+        return kinds.SGD(o.learning_rate, o.momentum, o.nesterov, **common)
     if o.name == "adagrad":
-        return kinds.Adagrad(o.learning_rate, o.initial_accumulator, o.epsilon, weight_decay=decay)
-    return kinds.Adam(o.learning_rate, o.momentum, o.beta2, o.epsilon, weight_decay=decay)
+        return kinds.Adagrad(o.learning_rate, o.initial_accumulator, o.epsilon, **common)
+    if o.name == "rmsprop":
+        return kinds.RMSprop(o.learning_rate, o.beta2, o.momentum, o.epsilon, **common)
+    if o.name == "ftrl":
+        return kinds.Ftrl(o.learning_rate, -0.5, o.initial_accumulator, o.l1, o.l2, **common)
+    return kinds.Adam(o.learning_rate, o.momentum, o.beta2, o.epsilon, **common)

@@ -1,7 +1,7 @@
-"""The ps's copy of the model: inference, evaluation and export."""
+"""A model that is not being trained: inference and evaluation."""
 
 import math
-from pathlib import Path
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -12,43 +12,39 @@ from psserver import limits
 from psserver.data.dataset import Dataset
 from psserver.data.form import fits
 from psserver.errors import InputError
-from psserver.job import BUILT_IN_MODELS, Job
-from psserver.keras import optimizers
+from psserver.job import Job
+from psserver.keras import definition
 from psserver.keras.model import Model
 from psserver.layout import Array
-from psserver.store.optimizers import Optimizer
+
+Scores = dict[str, float | None]  # None stands for NaN or Inf, which JSON lacks
 
 
 class ServedModel(Model):
-    def __init__(self, job: Job, data: Dataset) -> None:
+    @classmethod
+    def of(cls, job: Job, data: Dataset) -> Self:
         keras.utils.set_random_seed(job.seed)
-        super().__init__(job, data)
-        self.classes = data.classes
+        return cls(str(job.model), *definition.for_job(job, data))
+
+    def __init__(self, name: str, network: Any, data: Dataset) -> None:
+        super().__init__(name, network, data)
         # A model that does not suit the data fails here, once, rather than on every worker.
+        stock_loss = hasattr(keras.losses, definition.loss_name(network))
+        if data.classes and self.width < data.outputs and (self.width, data.outputs) != (1, 2):
+            raise InputError(f"the model {name} has {self.width} outputs, but the data has {data.outputs} classes")
+        if not data.classes and self.width != data.outputs and stock_loss:
+            raise InputError(f"the model {name} has {self.width} outputs, but each label has {data.outputs} value(s)")
         with self.blamed("on the first samples"):
-            x, y = self.inputs(data.train.x[:2]), self.targets(data.train.y[:2])
-            outputs = self.keras(x, training=False)
-            self.keras.compute_loss(x, tf.convert_to_tensor(y), outputs, training=False)
-        width = math.prod(outputs.shape[1:])
-        if 1 < width < len(self.classes):
-            raise InputError(f"the model {self.name} has {width} outputs, but the data has {len(self.classes)} classes")
+            self._loss_and_outputs(self.inputs(data.train.x[:2]), tf.constant(self.targets(data.train.y[:2])))
 
     def trace(self) -> None:
-        self._infer = tf.function(
-            lambda x: self.keras(x, training=False), input_signature=[self.input_spec], autograph=False
-        )
+        self._infer = self.compiled(lambda x: self.keras(x, training=False), labelled=False)
+        self._score = self.compiled(self._loss_and_outputs, labelled=True)
 
-    def compiled_optimizer(self, job: Job) -> Optimizer | None:
-        """The optimizer that the user compiled with, unless `--optimizer` names another."""
-        optimizer = self.keras.optimizer
-        if self.name in BUILT_IN_MODELS or optimizer is None:
-            return None
-        if job.optimizer not in (
-            None,
-            *{"SGD": ("sgd", "momentum")}.get(kind := type(optimizer).__name__, (kind.lower(),)),
-        ):
-            return None
-        return optimizers.from_keras(optimizer, rate_given=job.learning_rate is not None)
+    def _loss_and_outputs(self, x: Any, y: Any) -> tuple[Any, Any]:
+        outputs = self.keras(x, training=False)
+        self.keras.compute_metrics(x, y, outputs)
+        return self.loss(x, y, outputs, training=False), outputs
 
     def conform(self, inputs: Array) -> Array:
         """A caller's samples as a batch for the model. This runs no op, so any thread may call it."""
@@ -65,23 +61,27 @@ class ServedModel(Model):
     def infer(self, inputs: Array) -> Array:
         return np.asarray(self._infer(self.inputs(inputs)))
 
-    def evaluate(self) -> dict[str, float | None]:
-        test = self.data.test
+    def evaluate(self) -> Scores:
+        """The compiled loss and metrics on the test data, and the accuracy where there are classes."""
+        test, loss, right = self.data.test, 0.0, 0
         with self.blamed("on the test data"):
-            self.keras.test_function = None  # traced, perhaps, before frozen weights changed
-            scores = self.keras.evaluate(self.inputs(test.x), self.targets(test.y), BATCH_ROWS, 0, return_dict=True)
-            batches = (test.x[start : start + BATCH_ROWS] for start in range(0, len(test), BATCH_ROWS))
-            outputs = np.concatenate([self.infer(batch) for batch in batches]).reshape(len(test), -1)
-        if outputs.shape[1] > 1:
-            chosen = outputs.argmax(axis=1)
-        else:
-            logits = getattr(self.keras.loss, "from_logits", False)
-            chosen = outputs[:, 0] > 0 if logits else np.rint(outputs[:, 0])
-        scores["accuracy"] = np.mean(chosen == test.y)
+            self.keras.reset_metrics()
+            for start in range(0, len(test), BATCH_ROWS):
+                batch = test[start : start + BATCH_ROWS]
+                mean, outputs = self._score(self.inputs(batch.x), self.targets(batch.y))
+                loss += float(mean) * len(batch)
+                right += int(np.sum(self._chosen(np.asarray(outputs)) == batch.y)) if self.data.classes else 0
+            scores = self.keras.get_metrics_result() | {"loss": loss / len(test)}
+        scores["accuracy"] = right / len(test) if self.data.classes else scores.get("accuracy", math.nan)
         return {f"test_{name}": float(v) if np.isfinite(v) else None for name, v in scores.items() if np.ndim(v) == 0}
 
-    def save(self, path: Path) -> None:
-        with self.blamed("to save"):
-            if self.keras.optimizer is not None and not self.keras.optimizer.built:
-                self.keras.optimizer.build(self.keras.trainable_variables)  # or every load warns of its missing slots
-            self.keras.save(path)
+    @property
+    def threshold(self) -> float:
+        """Above this, a single output means the second of two classes."""
+        signed = getattr(self.keras.loss, "from_logits", False) or "hinge" in definition.loss_name(self.keras)
+        return 0.0 if signed else 0.5
+
+    def _chosen(self, outputs: Array) -> Array:
+        outputs = outputs.reshape(len(outputs), -1)
+        chosen: Array = outputs.argmax(axis=1) if self.width > 1 else outputs[:, 0] > self.threshold
+        return chosen

@@ -15,30 +15,26 @@ from psserver.commands import ERROR_MARK, LIFELINE_VARIABLE
 PS, WORKER = "psserver.server.command", "worker.command"
 
 
+def python(module: str, *arguments: str) -> list[str]:
+    """With -P, or a worker.py in the current folder would be imported in place of ours."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
 class Process:
     def __init__(
         self,
-        name: str,
-        module: str,
-        arguments: Sequence[str],
+        command: Sequence[str],
         environment: Mapping[str, str],
         log_file: Path,
         on_line: Callable[[str], None] = lambda _: None,
+        first_line: str | None = None,
     ) -> None:
-        self.name, self.log_file = name, log_file
-        self.restarts = 0
-        # -P, or a worker.py in the current folder would be imported in place of ours.
-        self._command = [sys.executable, "-P", "-m", module, *arguments]
-        self._environment = {**os.environ, **environment, LIFELINE_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
-        self._on_line = on_line
-        self._start()
-
-    def _start(self) -> None:
+        self.log_file, self._on_line = log_file, on_line
         self._last_lines: deque[str] = deque(maxlen=20)
         # Its own session, so that Ctrl-C reaches only the launcher, which then ends things in order.
         self._child = subprocess.Popen(
-            self._command,
-            env=self._environment,
+            command,
+            env={**os.environ, **environment, LIFELINE_VARIABLE: "1", "PYTHONUNBUFFERED": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -46,6 +42,14 @@ class Process:
         )
         self._reader = threading.Thread(target=self._read, args=(self._child,), daemon=True)
         self._reader.start()
+        if first_line is not None:
+            threading.Thread(target=self._write, args=(first_line,), daemon=True).start()
+
+    def _write(self, line: str) -> None:
+        assert self._child.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # it ended first
+            self._child.stdin.write(line.encode() + b"\n")
+            self._child.stdin.flush()
 
     def _read(self, child: subprocess.Popen[bytes]) -> None:
         assert child.stdout is not None
@@ -61,10 +65,6 @@ class Process:
                     with contextlib.suppress(OSError):
                         self._on_line(line)
 
-    @property
-    def pid(self) -> int:
-        return self._child.pid
-
     def poll(self, seconds: float = 0) -> int | None:
         """The exit status, once the process has ended and all that it printed is read."""
         try:
@@ -73,7 +73,8 @@ class Process:
             return None
         self._reader.join(5)
         assert self._child.stdin is not None
-        self._child.stdin.close()
+        with contextlib.suppress(OSError):
+            self._child.stdin.close()
         return status
 
     def cause(self) -> str:
@@ -82,13 +83,9 @@ class Process:
         if status < 0:
             return f"killed by {next((s.name for s in signal.Signals if s == -status), -status)}"
         for line in reversed(self._last_lines):
-            if ERROR_MARK in line:
+            if ERROR_MARK in line and not line.startswith("srun"):
                 return line.partition(ERROR_MARK)[2]
         return f"{self._last_lines[-1] if self._last_lines else f'exit status {status}'} (see {self.log_file})"
-
-    def restart(self) -> None:
-        self.restarts += 1
-        self._start()
 
     def terminate(self) -> None:
         self._child.terminate()

@@ -5,20 +5,23 @@ import contextlib
 import ipaddress
 import logging
 import resource
+import socket
 import ssl
 import sys
-from pathlib import Path
 
 import gevent.ssl
 
-from psserver import commands, security
+from psserver import addresses, commands
 from psserver.errors import InputError, first_line
+from psserver.folder import Folder
 from psserver.job import COUNT, POSITIVE, Job, new_run_folder, number
 from psserver.keras import runtime
 from psserver.limits import MIB
+from psserver.security import Credentials
 from psserver.server import listener, settings
-from psserver.server.daemon import Daemon, Options
-from psserver.server.folder import Folder
+from psserver.server.daemon import Daemon, StartAgain
+from psserver.server.follower import Follower
+from psserver.server.options import Options
 from psserver.server.preparation import Prepared, prepare
 from psserver.spec import Address
 
@@ -32,10 +35,10 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--index",
         type=number(int, 0),
-        default=0,
         metavar="N",
         help="which ps of the spec this is (default 0)",
     )
+    commands.add_server_flags(parser, "default: as the spec lists; shards that it does not list take a free port")
     add("--exit-when-done", action="store_true", help="exit after the export instead of serving on")
     add(
         "--device",
@@ -44,8 +47,6 @@ def parser() -> argparse.ArgumentParser:
         metavar="auto|cpu|gpu:N",
         help="for inference (default cpu)",
     )
-    add("--bind", metavar="HOST", help="listen here instead of on the spec's address")
-    add("--insecure", action="store_true", help="allow listening beyond loopback without a token")
     add("--tls-cert", metavar="FILE", help="serve TLS with this certificate chain (PEM)")
     add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
     add(
@@ -75,27 +76,64 @@ def main() -> int:
 
 def _serve(args: argparse.Namespace) -> None:
     spec = commands.spec_from_flags(args)
-    if args.index >= len(spec.ps):
-        raise InputError(f"--index is {args.index}, but the spec lists {len(spec.ps)} ps")
-    token, address = security.find_token(spec), spec.ps[args.index]
+    index, shards = commands.index_from_flags(args, "ps") or 0, args.servers or len(spec.ps)
+    if len(spec.ps) not in (1, shards):
+        raise InputError(f"--servers is {shards}, but the spec lists {len(spec.ps)} ps")
+    if index >= shards:
+        raise InputError(f"--index is {index}, but the spec lists {shards} ps")
+    # A shard that the spec does not list takes a free port, and tells ps 0.
+    address = spec.ps[index] if index < len(spec.ps) else Address(addresses.own_towards(spec.ps[0].host), 0)
+    credentials = Credentials.of(spec)
     policy = listener.Policy(args.max_connections, args.stall_timeout, _tls(args, spec.tls_ca))
-    sock = listener.bind(Address(args.bind.strip("[]") if args.bind else address.host, address.port))
-    check_exposure(sock.getsockname()[0], token, insecure=args.insecure)
+    if shards > 1 and policy.tls is not None and spec.tls_ca is None:
+        raise InputError("shards call each other, so with --tls-cert each needs --tls-ca too")
+    host = args.bind.strip("[]") if args.bind else address.host
+    sock = listener.bind(Address(host, address.port))
+    check_exposure(sock.getsockname()[0], credentials.token, insecure=args.insecure)
     _allow_descriptors(2 * args.max_connections + 256)
-
+    address = address._replace(port=sock.getsockname()[1])
+    options = Options(address, index, shards, policy, credentials, args.max_in_flight * MIB, args.exit_when_done)
+    if index:
+        Follower(spec.ps[0], options).serve(sock)
+        return
+    page = None if args.http_port is None else listener.bind(Address(host, args.http_port))
     job = Job.from_flags(args).over(spec.job).over(Job(workers=len(spec.workers) or None))
-    folder, checkpoint = None, None
-    if job.out is not None:
-        folder = Folder(Path(job.out))
-        checkpoint = folder.load()
-    else:
-        job = job.over(Job(out=str(new_run_folder())))  # made only once the job is known to be sound
-    prepared = prepare(job, checkpoint, args.device)
-    folder = folder or Folder(Path(job.out or ""))
-    _announce(prepared)
-    daemon = Daemon(prepared, folder, checkpoint, Options(policy, token, args.max_in_flight * MIB, args.exit_when_done))
-    del checkpoint  # it is as large as the model and its slots
-    daemon.serve(sock)
+    _lead(job, args.device, options, sock, page)
+
+
+def _lead(job: Job, device: str, options: Options, sock: socket.socket, page: socket.socket | None) -> None:
+    with contextlib.ExitStack() as stack:
+
+        def claim(name: str) -> Folder:
+            folder = Folder.claimed(name)
+            stack.callback(folder.place.release)
+            return folder
+
+        out, folder, checkpoint = job.out or str(new_run_folder()), None, None
+        if job.out is not None:
+            folder = claim(out)
+            checkpoint = folder.load()
+        prepared = prepare(job.over(Job(out=out)), checkpoint, device)
+        _announce(prepared)
+        # A folder of our own naming is made only once the job is known to be sound.
+        daemon = Daemon(prepared, folder or claim(out), checkpoint, options)
+        del checkpoint  # or the first weights would never be freed
+        if page is not None:
+            _serve_page(page, daemon, options)
+        with contextlib.suppress(StartAgain):
+            daemon.serve(sock)
+            return
+    # The way of a crash is the one way back to a checkpoint, and ends every call that is under way.
+    commands.become("psserver.server.command", [*sys.argv[1:], f"--out={out}"])
+
+
+def _serve_page(sock: socket.socket, daemon: Daemon, options: Options) -> None:
+    from psserver.server import http
+
+    http.serve(sock, daemon, options)
+    scheme = "http" if options.policy.tls is None else "https"
+    password = "" if options.credentials.token is None else "; its password is the token"
+    log.info("the page is at %s://%s/%s", scheme, Address(options.address.host, sock.getsockname()[1]), password)
 
 
 def _announce(prepared: Prepared) -> None:

@@ -1,26 +1,34 @@
-"""The life of a ps: start the services, checkpoint as it goes, export at the end, and stop cleanly."""
+"""The life of ps 0: start the services, checkpoint as it goes, export at the end, and stop cleanly."""
 
+import contextlib
 import json
 import logging
 import signal
 import socket
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import gevent
 from gevent.event import Event
-from gevent.lock import Semaphore
 from gevent.queue import Queue
 
+import idl
 from predictor import events
 from psserver import limits
 from psserver.errors import PSError, first_line
-from psserver.server import summary
+from psserver.folder import Folder
+from psserver.observe import summary
+from psserver.observe.history import History
+from psserver.observe.tensorboard import EventFile
 from psserver.server.budget import Budget
-from psserver.server.folder import Folder
-from psserver.server.listener import Listener, Policy
+from psserver.server.changes import await_any
+from psserver.server.checkpoints import Checkpoints
+from psserver.server.evaluation import Evaluation
+from psserver.server.listener import Listener
+from psserver.server.live_model import LiveModel
+from psserver.server.monitor import Monitor
+from psserver.server.options import Options
 from psserver.server.peer import Peer
 from psserver.server.pools import Pool
 from psserver.server.predict_service import PredictService
@@ -36,172 +44,184 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _GOODBYE_SECONDS = 15.0
 _EXPORT_RETRY_SECONDS = 5.0
+_EVENTS_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Options:
-    policy: Policy
-    token: str | None
-    max_in_flight: int
-    exit_when_done: bool
-
-
-def _await_any(*ends: Any) -> None:
-    gevent.wait(ends, count=1)
+class StartAgain(Exception):
+    """A shard has lost its share, so all must go back to the last checkpoint."""
 
 
 class Daemon:
     def __init__(self, prepared: Prepared, folder: Folder, checkpoint: Checkpoint | None, options: Options) -> None:
         self._prepared, self._folder, self._options = prepared, folder, options
+        job, saved = prepared.description.job, {} if checkpoint is None else checkpoint.state
         # The clock keeps generations apart even when a ps starts again with no checkpoint.
-        generation = max(time.time_ns() // 10**6, checkpoint.state["generation"] + 1 if checkpoint else 0)
+        generation = max(time.time_ns() // 10**6, saved.get("generation", 0) + 1)
         queue: Queue[events.Event] = Queue(limits.EVENT_QUEUE)
         coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, log.info)
-        self._store = StoreService(coordinator, prepared.description, options.token, queue.put)
-        self._predict = PredictService(self._store, queue, prepared.model)
+        self._monitor = Monitor(coordinator, History.restore(saved.get("history")), timeline=bool(job.timeline))
+        self._service = service = StoreService(coordinator, self._monitor, prepared.description, options, queue.put)
+        live = None if prepared.model is None else LiveModel(prepared.model, service)
+        self._predict = PredictService(service, queue, live)
+        self._evaluation = None if live is None else Evaluation(service, live, job, folder.place)
+        self._checkpoints = Checkpoints(service, prepared, folder)
         self._budget = Budget(options.max_in_flight, options.policy.stall_timeout / 3)
-        self._disk, self._saving = Pool(1), Semaphore()
-        self._signalled = Event()
+        self._disk, self._signalled = Pool(1), Event()
+        self._events: EventFile | None = None
+        self._scores: dict[str, float | None] = {}
         if checkpoint is not None:
-            self._store.store.restore(checkpoint)
-            self._store.checkpointed = coordinator.version
+            service.store.restore(checkpoint)
+            self._monitor.note_checkpoint(coordinator.version)
             applied = coordinator.totals.samples_applied
             log.info("resuming from step %d, with %s samples applied", coordinator.version.step, f"{applied:,}")
         elif prepared.model is not None:
-            self._store.store.initialize(prepared.model.layout, prepared.model.read())
-        if self._store.store.initialized and self._largest_upload() > options.max_in_flight:
-            self._budget.capacity = self._largest_upload()
-
-    def _largest_upload(self) -> int:
-        return blobs.largest_size(self._store.store.weights.layout)
+            service.store.initialize(prepared.model.layout, prepared.model.weights.read())
+        if service.store.initialized:
+            self._budget.capacity = max(options.max_in_flight, blobs.largest_size(service.store.layout))
+        if service.leader is not None:
+            service.leader.save = self._checkpoints.save
 
     def _largest_blob(self) -> int:
-        if not self._store.store.initialized:
+        if not self._service.store.initialized:
             return sys.maxsize  # the budget decides
-        return max(
-            self._largest_upload(),
-            limits.FRAME_BYTES if self._prepared.model is None else limits.PREDICT_BYTES,
-        )
+        other = limits.FRAME_BYTES if self._prepared.model is None else limits.PREDICT_BYTES
+        return max(blobs.largest_size(self._service.store.layout), other)
 
     def _new_peer(self) -> Peer:
-        return Peer(self._budget, self._largest_blob, trusted=self._options.token is None)
+        return Peer(self._budget, self._largest_blob, trusted=self._options.credentials.token is None)
+
+    def document(self) -> dict[str, Any]:
+        """What summary.json holds, as of now."""
+        early = self._evaluation is not None and self._evaluation.stopped_early
+        extra = {"stopped_early": early, **self._monitor.history.as_json(), "arrivals": self._predict.past_arrivals()}
+        return summary.document(self.status(), self._prepared.description, self._scores) | extra
+
+    def status(self) -> idl.Status:
+        return self._service.get_global_status()
 
     def serve(self, sock: socket.socket) -> None:
-        store = self._store
+        service, leader = self._service, self._service.leader
         for number in (signal.SIGTERM, signal.SIGINT):
             gevent.signal_handler(number, self._signalled.set)
-        listener = Listener(sock, self._options.policy, self._new_peer, Store=store, Predict=self._predict)
+        services = {"Store": service, "Predict": self._predict, "Shards": leader}
+        alone = "this ps has no other shards; give every ps the same spec"
+        listener = Listener(sock, self._options.policy, self._new_peer, alone, **services)
         log.info("listening on %s", Address(*sock.getsockname()[:2]))
-        loops = (
-            self._predict.follow_events,
-            self._predict.answer_requests,
-            self._tick,
-            self._keep_checkpoints,
-        )
-        tasks = [gevent.spawn(loop) for loop in (*loops, self._finish_when_done)]
-        _await_any(self._signalled, store.stopping, *tasks)
-        if store.stopping.is_set():
+        tasks = [gevent.spawn(loop) for loop in (*self._loops(), self._finish_when_done)]
+        out_of_step = Event() if leader is None else leader.out_of_step
+        await_any(self._signalled, service.stopping, out_of_step, *tasks)
+        if out_of_step.is_set():
+            raise StartAgain
+        if service.stopping.is_set():
             self._await_goodbyes()
+        service.closed = True  # so the last checkpoint holds every upload that was acknowledged
+        if service.all_applied.is_set() and not any(task.dead for task in tasks):
+            await_any(service.exported, *tasks)
+        saved = self._checkpoints.save()
+        if leader is not None and not self._signalled.is_set():  # after a signal, they wait for this one's return
+            leader.stop_others()
         listener.close()
-        store.closed = True  # so the last checkpoint holds every upload that was acknowledged
-        if store.all_applied.is_set():
-            _await_any(store.exported, tasks[-1])
-        saved = self._checkpoint()
-        if not store.exported.is_set():
-            log.info("stopwatches\n%s", summary.tables(store.get_global_status()))
+        if not service.exported.is_set():
+            log.info("stopwatches\n%s", summary.tables(self.status()))
+            with contextlib.suppress(OSError):
+                self._write_observations()
         for task in tasks:
             if task.dead and isinstance(failure := task.value or task.exception, BaseException):
                 raise failure
         if not saved:
-            raise PSError(f"the last checkpoint could not be written to {self._folder.path}")
-        if not store.exported.is_set() and store.store.initialized:
-            log.info("stopped at step %d; --out %s resumes it", store.coordinator.version.step, self._folder.path)
+            raise PSError(f"the last checkpoint could not be written to {self._folder.name}")
+        if not service.exported.is_set() and service.store.initialized:
+            log.info("stopped at step %d; --out %s resumes it", service.coordinator.version.step, self._folder.name)
+
+    def _loops(self) -> list[Any]:
+        loops: list[Any] = [
+            self._tick,
+            self._predict.follow_events,
+            self._predict.answer_requests,
+            self._checkpoints.keep,
+        ]
+        if self._evaluation is not None:
+            self._events = EventFile(self._service.coordinator.version.step)
+            self._monitor.on_point = self._evaluation.on_scores = self._events.add
+            loops += [self._evaluation.take_versions, self._evaluation.score_versions, self._keep_events]
+        return loops
 
     def _tick(self) -> None:
         while True:
-            self._store.coordinator.expire()
-            self._store.notify()
+            self._service.coordinator.expire()
+            self._service.notify()
+            self._monitor.tick()
+            if self._service.leader is not None:
+                self._service.leader.expire()
             gevent.sleep(_TICK_SECONDS)
+
+    def _keep_events(self) -> None:
+        while True:
+            gevent.sleep(_EVENTS_SECONDS)
+            self._write_events()
+
+    def _write_events(self) -> None:
+        if (events := self._events) is not None:
+            with contextlib.suppress(OSError):  # checkpoints warn of a full disk, and these are kept for later
+                self._disk.run(lambda: events.write(self._folder.place))
+
+    def _write_observations(self) -> None:
+        self._monitor.tick()
+        self._write_events()
+        if (timeline := self._monitor.timeline) is not None:
+            self._write("timeline.json", timeline.as_json())
+
+    def _write(self, name: str, text: str) -> None:
+        def write() -> None:
+            with self._folder.place.replacing(name) as path:
+                path.write_text(text + "\n")
+
+        self._disk.run(write)
 
     def _await_goodbyes(self) -> None:
         """Workers should hear of the end from the ps, not by finding it gone, and they leave their stopwatches."""
-        sessions = self._store.coordinator.sessions
-        self._store.notify()
-        self._store.wait_until(
+        sessions = self._service.coordinator.sessions
+        self._service.notify()
+        self._service.changes.wait_until(
             lambda: self._signalled.is_set() or not any(session.status.device for session in sessions.active()),
             _GOODBYE_SECONDS,
         )
-
-    # Checkpoints
-
-    def _keep_checkpoints(self) -> None:
-        every = self._prepared.description.job.checkpoint_every
-        assert every is not None
-        while True:
-            gevent.sleep(every)
-            self._checkpoint()
-
-    def _checkpoint(self) -> bool:
-        """Whether the disk now has the version that was current. The writer is held only to copy the slots."""
-        store = self._store
-        with self._saving:
-            try:
-                with store.writer:
-                    version = store.coordinator.version
-                    if not store.store.initialized or version == store.checkpointed:
-                        return True
-                    state = store.store.checkpoint(self._prepared.for_checkpoint())
-                self._disk.run(lambda: self._folder.save(state))
-            except (OSError, MemoryError) as error:
-                log.warning("warning: no checkpoint written to %s: %s", self._folder.path, first_line(error))
-                return False
-            store.checkpointed = version
-            return True
 
     # The end of the job
 
     def _finish_when_done(self) -> PSError | None:
         """Returning ends the ps."""
-        self._store.all_applied.wait()
-        self._checkpoint()  # before workers hear of the end, or a crash now would leave work and nobody to do it
-        self._store.finished.set()
+        service, name = self._service, self._folder.name
+        service.all_applied.wait()
+        # Before workers hear of the end, or a crash now would leave work and nobody to do it.
+        while not self._checkpoints.save() and service.leader is not None and not service.closed:
+            gevent.sleep(1)  # a shard may be lost, and with it the last steps
+        service.finished.set()
         self._await_goodbyes()
         while True:
             try:
-                self._checkpoint()
+                self._checkpoints.save()
                 self._export()
                 break
-            except OSError as error:
+            except (OSError, PSError) as error:
+                if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
+                    return error
                 # The result may exist only in this process, so a full disk is waited out.
-                log.warning(
-                    "warning: no results written to %s: %s; trying again",
-                    self._folder.path,
-                    first_line(error),
-                )
-                if self._signalled.wait(_EXPORT_RETRY_SECONDS) or self._store.stopping.is_set():
-                    return PSError(f"cannot write the results to {self._folder.path}: {first_line(error)}")
-            except PSError as error:
-                return error
-        self._store.exported.set()
+                log.warning("warning: no results written to %s: %s; trying again", name, first_line(error))
+                if self._signalled.wait(_EXPORT_RETRY_SECONDS) or service.stopping.is_set():
+                    return PSError(f"cannot write the results to {name}: {first_line(error)}")
+        service.exported.set()
         if not self._options.exit_when_done:
             log.info("still serving; psctl stop ends this ps")
             Event().wait()
         return None
 
     def _export(self) -> None:
-        model, folder = self._prepared.model, self._folder
-        assert model is not None
-
-        def save_and_score() -> dict[str, float | None]:
-            with folder.replacing("model.keras") as path:
-                model.save(path)
-            return model.evaluate()
-
-        _, scores = self._predict.on_live_model(save_and_score)
-        status = self._store.get_global_status()
-        document = summary.document(status, self._prepared.description, scores)
-        with folder.replacing("summary.json") as path:
-            path.write_text(json.dumps(document, indent=2) + "\n")
-        log.info("stopwatches\n%s", summary.tables(status))
-        for line in summary.closing_lines(document, folder.path):
+        assert self._evaluation is not None
+        self._scores = self._evaluation.final()
+        self._write_observations()
+        document = self.document() | {"state": "exported"}
+        self._write(summary.FILE, json.dumps(document, indent=2))
+        log.info("stopwatches\n%s", summary.tables(self.status()))
+        for line in summary.closing_lines(document, self._folder.name):
             log.info("%s", line)

@@ -10,7 +10,7 @@ from psserver import limits
 from psserver.errors import InputError
 from psserver.layout import Array, Layout
 from psserver.store.shard import Published
-from psserver.wire import blobs
+from psserver.wire import blobs, rows
 from psserver.wire.blobs import Encoded
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
@@ -28,9 +28,11 @@ def check_download(layout: Layout, request: idl.Download) -> None:
     positions = request.tensors or []
     if len({layout.at(position).name for position in positions}) < len(positions):
         raise InputError("the download names a tensor twice")
+    if (ids := rows.unpack(layout, request.rows)) and (request.have or not ids.keys() <= set(positions)):
+        raise InputError("a download of rows names their tables in `tensors`, and gives no `have`")
 
 
-def _wanted(weights: Published, request: idl.Download) -> list[int]:
+def wanted(weights: Published, request: idl.Download) -> list[int]:
     positions = range(len(weights.layout)) if request.tensors is None else request.tensors
     held = _step_held(weights, request)
     return [position for position in positions if weights.changed[position] > held]
@@ -38,7 +40,7 @@ def _wanted(weights: Published, request: idl.Download) -> list[int]:
 
 def raw_sections(weights: Published, request: idl.Download) -> list[Encoded]:
     """Needs no turn: nothing is kept."""
-    return [blobs.encode(p, weights.arrays[p], idl.Codec.RAW) for p in _wanted(weights, request)]
+    return [blobs.encode(p, weights.arrays[p], idl.Codec.RAW) for p in wanted(weights, request)]
 
 
 class Whole:
@@ -49,7 +51,7 @@ class Whole:
         self._cache: dict[int, tuple[int, Encoded]] = {}
 
     def sections(self, weights: Published, request: idl.Download) -> list[Encoded]:
-        return [self.section(weights, position) for position in _wanted(weights, request)]
+        return [self.section(weights, position) for position in wanted(weights, request)]
 
     def section(self, weights: Published, position: int, view: Array | None = None) -> Encoded:
         step = weights.changed[position] if view is None else weights.version.step
@@ -77,7 +79,7 @@ class SharedView:
         if request.tensors is not None:
             return self._exact.sections(weights, idl.Download(tensors=request.tensors))
         self._advance(weights)
-        sections = [self._exact.section(weights, p) for p in _wanted(weights, request) if p not in self.view]
+        sections = [self._exact.section(weights, p) for p in wanted(weights, request) if p not in self.view]
         held = _step_held(weights, request)
         if held == self._step:
             return sections

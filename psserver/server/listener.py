@@ -60,6 +60,13 @@ def bind(address: Address) -> socket.socket:
     return sock
 
 
+def listen(sock: socket.socket) -> None:
+    try:
+        sock.listen(socket.SOMAXCONN)
+    except OSError as error:
+        raise _cannot_listen(Address(*sock.getsockname()[:2]), error) from None
+
+
 def _cannot_listen(address: Address, error: OSError) -> PSError:
     if error.errno == errno.EADDRINUSE:
         return PSError(f"cannot listen on {address}: the port is already in use; is another ps-daemon running?")
@@ -67,22 +74,26 @@ def _cannot_listen(address: Address, error: OSError) -> PSError:
 
 
 class Listener:
-    def __init__(self, sock: Any, policy: Policy, new_peer: Callable[[], Peer], **services: object) -> None:
+    def __init__(
+        self, sock: Any, policy: Policy, new_peer: Callable[[], Peer], elsewhere: str, **services: object
+    ) -> None:
+        """A method that its service lacks is refused with the text `elsewhere`."""
+
+        def refuse(*_: object, **__: object) -> None:
+            raise InputError(elsewhere)
+
         self._policy, self._new_peer = policy, new_peer
         self._connections = 0
         self._methods = {
             f"{name}:{method}": _Method(
-                getattr(handler, method),
+                getattr(handler, method, refuse),
                 getattr(getattr(idl, name), f"{method}_args"),
                 getattr(getattr(idl, name), f"{method}_result"),
             )
             for name, handler in services.items()
             for method in getattr(idl, name).thrift_services
         }
-        try:
-            sock.listen(socket.SOMAXCONN)
-        except OSError as error:
-            raise _cannot_listen(Address(*sock.getsockname()[:2]), error) from None
+        listen(sock)
         self._server = StreamServer(sock, self._serve)
         self._server.start()
 
@@ -151,7 +162,7 @@ class Listener:
     def _dispatch(self, name: str, reader: messages.Reader, peer: Peer, refusal: PSError | None) -> tuple[int, Any]:
         method = self._methods.get(name)
         if method is None:
-            text = f"no method {name[:80]!r}; the services are multiplexed as Store and Predict"
+            text = f"no method {name[:80]!r}; the services are multiplexed as Store, Predict and Shards"
             return TMessageType.EXCEPTION, TApplicationException(TApplicationException.UNKNOWN_METHOD, text)
         if name != "Store:fetch":
             peer.drop_outgoing()

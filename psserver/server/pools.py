@@ -5,7 +5,11 @@ from typing import TypeVar
 
 from gevent.threadpool import ThreadPool
 
+from psserver.limits import MIB
+
 T = TypeVar("T")
+
+INLINE_PASS_BYTES = 8 * MIB  # a plain pass over this much takes a few milliseconds
 
 
 class Pool:
@@ -20,6 +24,10 @@ class Pool:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome[0]
+
+    def run_sized(self, work: Callable[[], T], size: int, /) -> T:
+        """For a few passes over `size` bytes."""
+        return self.run(work, inline=size <= INLINE_PASS_BYTES)
 
 
 def _caught(work: Callable[[], T]) -> tuple[T] | Exception:

@@ -1,8 +1,7 @@
 """The Predict service. It reads the Store's queue to time pushes, and batches inference."""
 
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import gevent
 from gevent.event import AsyncResult
@@ -11,19 +10,14 @@ from gevent.queue import Full, Queue
 import idl
 from predictor import events
 from predictor.forecast import Forecaster
-from predictor.inference import BATCH_ROWS, Inference
+from predictor.inference import BATCH_ROWS
 from psserver import limits
 from psserver.errors import PSError, first_line
 from psserver.layout import Array, Version
+from psserver.server.live_model import LiveModel
 from psserver.server.peer import Peer
-from psserver.server.pools import Pool
 from psserver.server.store_service import StoreService
 from psserver.wire import batches
-
-if TYPE_CHECKING:
-    from psserver.keras.served import ServedModel
-
-T = TypeVar("T")
 
 
 class _Request(NamedTuple):
@@ -32,13 +26,11 @@ class _Request(NamedTuple):
 
 
 class PredictService:
-    def __init__(self, store: StoreService, queue: "Queue[events.Event]", model: "ServedModel | None") -> None:
-        self._store, self._queue, self._model = store, queue, model
+    def __init__(self, store: StoreService, queue: "Queue[events.Event]", live: LiveModel | None) -> None:
+        self._store, self._queue, self._live = store, queue, live
         self._forecaster = Forecaster()
         self._timers: dict[str, gevent.Greenlet[..., None]] = {}
         self._requests: Queue[_Request] = Queue(limits.PREDICT_QUEUE)
-        self._inference = None if model is None else Inference(model)
-        self._pool = Pool(1)
 
     def follow_events(self) -> None:
         for event in self._queue:
@@ -55,10 +47,13 @@ class PredictService:
     def forecast(self, peer: Peer) -> list[idl.Arrival]:
         return self._forecaster.arrivals(time.monotonic())
 
+    def past_arrivals(self) -> list[dict[str, Any]]:
+        return [arrival._asdict() for arrival in self._forecaster.past]
+
     def predict(self, peer: Peer, inputs: idl.Batch) -> idl.Answer:
-        if self._model is None:
+        if self._live is None:
             raise PSError("this ps is a plain store (--model none), so it cannot predict", idl.ErrorCode.NOT_READY)
-        request = _Request(self._model.conform(batches.unpack(inputs, peer.assembly.take())), AsyncResult())
+        request = _Request(self._live.model.conform(batches.unpack(inputs, peer.assembly.take())), AsyncResult())
         try:
             self._requests.put_nowait(request)
         except Full:
@@ -67,7 +62,7 @@ class PredictService:
         assert outcome is not None
         version, outputs = outcome
         batch, peer.outgoing = batches.pack(outputs, reply=True)
-        return idl.Answer(version=version.message(), outputs=batch, classes=list(self._model.classes))
+        return idl.Answer(version=version.message(), outputs=batch, classes=list(self._live.model.data.classes))
 
     def answer_requests(self) -> None:
         """What arrives during one pass of the model shares the next, so no request waits on a timer."""
@@ -78,11 +73,17 @@ class PredictService:
             self._answer(group)
 
     def _answer(self, group: list[_Request]) -> None:
-        inference = self._inference
-        assert inference is not None
+        live = self._live
+        assert live is not None
+        try:
+            weights = live.newest()
+        except PSError as error:
+            for request in group:
+                request.result.set_exception(error)
+            return
         try:
             with self._store.stopwatch.measure("compute"):
-                version, outputs = self.on_live_model(lambda: inference.answer([r.inputs for r in group]))
+                outputs = live.run(weights, lambda: live.inference.answer([r.inputs for r in group]))
         except Exception as error:
             if len(group) == 1:
                 group[0].result.set_exception(PSError(f"the model failed on this input: {first_line(error)}"))
@@ -91,15 +92,4 @@ class PredictService:
                 self._answer([request])
             return
         for request, rows in zip(group, outputs, strict=True):
-            request.result.set((version, rows))
-
-    def on_live_model(self, work: Callable[[], T]) -> tuple[Version, T]:
-        """Do `work` on the model's thread, with the newest weights loaded."""
-        weights, inference = self._store.store.weights, self._inference
-        assert inference is not None
-
-        def loaded() -> T:
-            inference.load(weights.version, weights.arrays)
-            return work()
-
-        return weights.version, self._pool.run(loaded)
+            request.result.set((weights.version, rows))

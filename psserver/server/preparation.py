@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from psserver import usercode
-from psserver.data import load
+from psserver.data import load, providers
 from psserver.description import Description
 from psserver.errors import InputError
 from psserver.job import NO_MODEL, Job, is_code, option
 from psserver.keras import runtime
-from psserver.server import settings
+from psserver.server import first_weights, settings
 from psserver.store.checkpoint import Checkpoint
 from psserver.store.coordinator import Rules
 from psserver.store.store import layout_of, progress_of
@@ -25,9 +25,14 @@ class Prepared:
     description: Description
     rules: Rules
     model: "ServedModel | None"
+    architecture: str | None
 
     def for_checkpoint(self) -> dict[str, Any]:
-        return {"given": self.given.given(), "description": self.description.to_json()}
+        return {
+            "given": self.given.given(),
+            "description": self.description.to_json(),
+            "architecture": self.architecture,
+        }
 
 
 def prepare(given: Job, checkpoint: Checkpoint | None, device: str) -> Prepared:
@@ -38,30 +43,55 @@ def prepare(given: Job, checkpoint: Checkpoint | None, device: str) -> Prepared:
     job = given.over(settings.DEFAULTS)
     if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
         raise _mismatch("model", job, before.job)
-    if job.model == NO_MODEL:
-        model, samples, compiled, signatures = None, None, None, ("", "")
-    else:
+    model, samples, compiled, architecture, facts = None, None, None, None, {}
+    if job.model != NO_MODEL:
         model = _open_model(job, before, device)
-        samples, compiled = len(model.data.train), model.compiled_optimizer(job)
-        signatures = model.signature, model.data.signature
+        from psserver.keras import definition, optimizers
+
+        data, architecture = model.data, definition.architecture(model.keras)
+        job = dataclasses.replace(job, task="classification" if data.classes else "regression")
+        samples, compiled = (
+            len(data.train),
+            optimizers.compiled(model.keras.optimizer, job) if is_code(job.model) else None,
+        )
+        facts = _facts(model)
+        if job.init_from is not None and checkpoint is None:
+            first_weights.load(job.init_from, model)
     optimizer = settings.choose_optimizer(job, compiled)
     job = settings.complete(job, samples, *(progress_of(checkpoint) if checkpoint else (0, 0)))
-    prepared = Prepared(
-        given,
-        Description(job, optimizer, *signatures, model.data.form if model else None),
-        settings.rules(job, optimizer, samples),
-        model,
-    )
+    rules = settings.rules(job, optimizer, samples)
+    prepared = Prepared(given, Description(job, optimizer, **facts), rules, model, architecture)
     if checkpoint is not None and before is not None:
         _check_resumable(prepared, before, checkpoint)
     return prepared
+
+
+def _facts(model: "ServedModel") -> dict[str, Any]:
+    data = model.data
+    return {
+        "model_signature": model.signature,
+        "data_signature": data.signature,
+        "form": data.form,
+        "classes": data.classes,
+        "outputs": data.outputs,
+        "threshold": model.threshold,
+    }
 
 
 def _inherit(given: Job, earlier: Job) -> Job:
     """A flag left out on resuming keeps its value, unless the flag that it refines has changed."""
     if given.model is None and is_code(earlier.model):
         raise InputError(f"the checkpoint in {given.out} is of {earlier.model}; name it with --model to run it")
-    for flag, refinement in (("mode", "max_staleness"), ("schedule", "decay_steps")):
+    for flag in ("data", "test_data"):
+        if getattr(given, flag) is None and usercode.is_function(name := getattr(earlier, flag)):
+            raise InputError(f"the checkpoint in {given.out} is of {name}; name it with {option(flag)} to run it")
+    pairs = (
+        ("mode", "max_staleness"),
+        ("schedule", "decay_steps"),
+        ("clip_norm", "clip_value"),
+        ("clip_value", "clip_norm"),
+    )
+    for flag, refinement in pairs:
         if getattr(given, flag) not in (None, getattr(earlier, flag)):
             earlier = dataclasses.replace(earlier, **{refinement: None})
     return given.over(earlier)
@@ -73,13 +103,17 @@ def _open_model(job: Job, before: Description | None, device: str) -> "ServedMod
     # What can be checked without TensorFlow comes first, since that takes seconds to import.
     if is_code(job.model) and not str(job.model).lower().endswith(".keras"):
         usercode.split(str(job.model))
+    if before is not None:
+        job = job.over(Job(task=before.job.task))
+    if providers.may_use_tensorflow(job.data) or providers.may_use_tensorflow(job.test_data):
+        runtime.start(device)
     data = load.for_job(job)
     if before is not None and data.signature != before.data_signature:
         raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
     runtime.start(device)
     from psserver.keras.served import ServedModel
 
-    return ServedModel(job, data)
+    return ServedModel.of(job, data)
 
 
 def _check_resumable(now: Prepared, before: Description, checkpoint: Checkpoint) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from psserver.errors import InputError
-from psserver.job import NO_MODEL, Job
+from psserver.job import NO_MODEL, OPTIMIZER_FLAGS, SPARSE_MODEL, Job, option
 from psserver.store.coordinator import Rules
 from psserver.store.gate import Gate
 from psserver.store.ledger import Plan
@@ -21,32 +21,50 @@ DEFAULTS = Job(
     codec="lossless",
     prefetch="timed",
     blocking=False,
+    timeline=False,
     local_steps=1,
     heartbeat_timeout=10.0,
     progress_timeout=300.0,
     checkpoint_every=60.0,
 )
 
-_RATES = {"sgd": 0.01, "momentum": 0.01, "adam": 0.001, "adamw": 0.001, "adagrad": 0.001}  # as in Keras
+_SPARSE_RATE = 0.1  # for Adagrad and FTRL, whose steps shrink by themselves
 _TUNED_RATES = {"cnn": 0.0015, "mlp": 0.002, "logistic": 0.01}  # for Adam, under the cosine
 _TUNED_WARMUP = 0.05  # of the job
 
 
 def choose_optimizer(job: Job, compiled: Optimizer | None) -> Optimizer:
     """Flags come first, then what the user's model was compiled with, then defaults."""
-    if compiled is not None and job.optimizer in (None, compiled.name):
-        base = compiled
-    else:
-        name = job.optimizer or ("sgd" if job.model == NO_MODEL else "adam")
-        base = Optimizer(name, _RATES[name], _momentum(name, job), weight_decay=0.004 if name == "adamw" else 0.0)
-        if _is_tuned(job):
-            base = _tuned(base, job)
-    if job.momentum and base.name in ("sgd", "adagrad"):
-        raise InputError(f"--momentum has no meaning for {base.name}; use --optimizer momentum or adam")
-    given = job.given()
-    return dataclasses.replace(
-        base, **{k: given[k] for k in ("learning_rate", "momentum", "weight_decay") if k in given}
+    base = compiled if compiled and job.optimizer in (None, compiled.name) else _default_optimizer(job)
+    if job.clip_norm or job.clip_value:
+        base = dataclasses.replace(base, clip_value=None, clip_norm=None, clip_each_norm=None)
+    optimizer = dataclasses.replace(base, **{k: v for k, v in job.given().items() if k in OPTIMIZER_FLAGS})
+    for broken, message in (
+        (
+            job.momentum and not base.has_momentum,
+            f"--momentum has no meaning for {base.name}; use --optimizer momentum or adam",
+        ),
+        ((job.l1 or job.l2) and base.name != "ftrl", f"--l1 and --l2 need --optimizer ftrl, not {base.name}"),
+        (optimizer.weight_decay and base.name == "ftrl", "ftrl takes no --weight-decay; use --l2"),
+        (job.clip_norm and job.clip_value, "give --clip-norm or --clip-value, not both"),
+    ):
+        if broken:
+            raise InputError(message)
+    return optimizer
+
+
+def _default_optimizer(job: Job) -> Optimizer:
+    """Keras's own settings, but for momentum and for the built-in models."""
+    name = job.optimizer or {NO_MODEL: "sgd", SPARSE_MODEL: "adagrad"}.get(job.model or "", "adam")
+    rate = 0.01 if name in ("sgd", "momentum") else 0.001
+    optimizer = Optimizer(
+        name,
+        _SPARSE_RATE if job.model == SPARSE_MODEL and name in ("adagrad", "ftrl") else rate,
+        _momentum(name, job),
+        beta2=0.9 if name == "rmsprop" else Optimizer.beta2,
+        weight_decay=0.004 if name == "adamw" else 0.0,
     )
+    return _tuned(optimizer, job) if _is_tuned(job) else optimizer
 
 
 def _is_tuned(job: Job) -> bool:
@@ -62,7 +80,7 @@ def _tuned(adam: Optimizer, job: Job) -> Optimizer:
 
 
 def _momentum(name: str, job: Job) -> float:
-    if name in ("sgd", "adagrad"):
+    if name not in ("momentum", "adam", "adamw"):
         return 0.0
     if job.local_steps != 1:
         return 0.9  # the optimizer runs on the worker, where nothing is stale
@@ -81,8 +99,16 @@ def complete(job: Job, samples: int | None, steps_done: int = 0, samples_done: i
         raise InputError(f"--max-staleness needs --mode bounded, but the mode is {job.mode}")
     if job.decay_steps is not None and job.schedule == "constant":
         raise InputError("--decay-steps needs --schedule cosine")
+    if job.model == SPARSE_MODEL and job.local_steps != 1:
+        raise InputError("the sparse model takes no --local-steps; raise --batch-size instead")
+    if job.max_loss_increase is not None and job.evaluate_every == 0:
+        raise InputError("--max-loss-increase needs evaluations, but --evaluate-every is 0")
+    for name in ("evaluate_every", "max_loss_increase", "task", "init_from") if job.model == NO_MODEL else ():
+        if name in job.given():
+            raise InputError(f"{option(name)} needs a model, but this ps is a plain store (--model none)")
     job = job.over(
         Job(
+            evaluate_every=None if job.max_loss_increase is None else 1,
             epochs=None if samples is None else min(50, max(5, math.ceil(50_000 / samples))),
             max_staleness=4 * job.workers,
             schedule="cosine" if _is_tuned(job) or job.decay_steps else "constant",
@@ -133,7 +159,7 @@ def announce(job: Job, optimizer: Optimizer) -> str:
         "bounded": f"bounded at {job.max_staleness} versions stale",
         "sync": f"sync with {job.workers} gradient(s) a step (--workers)",
     }[job.mode or ""]
-    momentum = "" if optimizer.name in ("sgd", "adagrad") else f", momentum {optimizer.momentum:g}"
+    momentum = f", momentum {optimizer.momentum:g}" if optimizer.has_momentum else ""
     beta2 = f", beta2 {optimizer.beta2:g}" if optimizer.name.startswith("adam") else ""
     warmup = f" after {job.warmup_steps} warm-up steps" if job.warmup_steps else ""
     rate = f"learning rate {optimizer.learning_rate:g}, {job.schedule}{warmup}"

@@ -1,61 +1,57 @@
 """The Store service. It runs on the hub; whoever holds `writer` is the one writer."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from gevent.event import Event
 from gevent.lock import Semaphore
 
 import idl
 from predictor import events
-from psserver import limits
 from psserver.description import Description
 from psserver.errors import InputError, PSError
-from psserver.layout import Layout, Version, check_values
+from psserver.layout import Layout, check_values
+from psserver.server.changes import Changes
 from psserver.server.connection_calls import ConnectionCalls
 from psserver.server.downloads import check_download
+from psserver.server.leader import Leader
+from psserver.server.monitor import Monitor
+from psserver.server.options import Options
 from psserver.server.parking import Parking
 from psserver.server.peer import Peer
 from psserver.server.pools import Pool
-from psserver.server.transfers import INLINE_PASS_BYTES, Transfers
-from psserver.stopwatch import Stopwatch
+from psserver.server.transfers import Transfers
 from psserver.store.coordinator import Coordinator
 from psserver.store.sessions import Session
 from psserver.store.store import Store
+from psserver.store.update import Update
 from psserver.wire import blobs
-
-T = TypeVar("T")
-
-_LISTED_WORKERS = 2000  # what one status message has room for
 
 
 class StoreService(ConnectionCalls):
     def __init__(
         self,
         coordinator: Coordinator,
+        monitor: Monitor,
         description: Description,
-        token: str | None,
+        options: Options,
         emit: Callable[[events.Event], None],
     ) -> None:
-        super().__init__(token)
-        self.coordinator = coordinator
+        super().__init__(options.credentials.token)
+        self.coordinator, self.monitor, self.stopwatch = coordinator, monitor, monitor.stopwatch
+        self._write = Pool(1).run_sized
         self.store = Store(coordinator, self._write)
-        self.stopwatch = Stopwatch(has_step=False)
-        self.parking = Parking()
-        self.writer = Semaphore()
+        self.parking, self.changes, self.writer = Parking(), Changes(), Semaphore()
         self.closed = False
-        self.checkpointed: Version | None = None
         self.all_applied, self.finished, self.exported, self.stopping = Event(), Event(), Event(), Event()
         self._description, self._emit = description.to_json(), emit
-        self._transfers = Transfers(self.store, self.stopwatch)
-        self._writer_pool = Pool(1)
-        self._changed = Event()
-
-    def _write(self, work: Callable[[], T], /) -> T:
-        small = self.store.initialized and self.store.weights.layout.nbytes <= INLINE_PASS_BYTES
-        return self._writer_pool.run(work, inline=small)
+        self._transfers = Transfers(lambda: self.store.shard, self.writer, self.stopwatch)
+        self._milestone, self._milestone_reached = math.inf, Event()
+        self.leader: Leader | None = None
+        if options.shards > 1:
+            self.leader = Leader(self.store, monitor, self._transfers, self.describe, options)
 
     @property
     def state(self) -> int:
@@ -71,13 +67,14 @@ class StoreService(ConnectionCalls):
         """Wake the calls that wait for a step, a lease or a departure."""
         if self.coordinator.ledger is not None and self.coordinator.ledger.finished:
             self.all_applied.set()
-        changed, self._changed = self._changed, Event()
-        changed.set()
+        if self.coordinator.totals.samples_applied >= self._milestone:
+            self._milestone_reached.set()
+        self.changes.announce()
 
-    def wait_until(self, done: Callable[[], object], seconds: float = limits.PARK_SECONDS) -> None:
-        deadline = time.monotonic() + seconds
-        while not done() and (left := deadline - time.monotonic()) > 0:
-            self._changed.wait(left)
+    def await_samples(self, count: int) -> None:
+        """For one greenlet, which is then not woken at every update."""
+        self._milestone, self._milestone_reached = count, Event()
+        self._milestone_reached.wait()
 
     def _check_open(self) -> None:
         if self.closed:
@@ -90,24 +87,14 @@ class StoreService(ConnectionCalls):
 
     # Without a session
 
-    def describe(self, peer: Peer) -> idl.Description:
-        layout = self.store.weights.layout.message() if self.store.initialized else None
-        return idl.Description(layout=layout, job=self._description)
+    def describe(self, peer: Peer | None = None) -> idl.Description:
+        layout = self.store.layout.message() if self.store.initialized else None
+        return idl.Description(
+            layout=layout, job=self._description, shards=self.leader.addresses if self.leader else None
+        )
 
     def get_global_status(self, peer: Peer | None = None) -> idl.Status:
-        coordinator = self.coordinator
-        sessions = sorted(coordinator.sessions.values(), key=lambda session: session.active)[-_LISTED_WORKERS:]
-        return idl.Status(
-            version=coordinator.version.message(),
-            state=self.state,
-            totals=coordinator.totals,
-            train_seconds=coordinator.train_seconds,
-            workers=sorted((session.status for session in sessions), key=lambda worker: worker.name),
-            stopwatch=self.stopwatch.timings(),
-            samples_total=None if coordinator.rules.plan is None else coordinator.rules.plan.total,
-            loss=coordinator.loss,
-            checkpoint=self.checkpointed and self.checkpointed.message(),
-        )
+        return self.monitor.status(self.state)
 
     def stop(self, peer: Peer) -> None:
         peer.after_last_piece = self.stopping.set  # once the caller has its answer
@@ -119,7 +106,7 @@ class StoreService(ConnectionCalls):
         arrays = list(blobs.decode(tensors, blob.sections, data).values())
         with self.writer:
             for tensor, array in zip(tensors, arrays, strict=True):
-                self._write(partial(check_values, tensor, array, idl.Kind.PARAMETERS))
+                self._write(partial(check_values, tensor, array, idl.Kind.PARAMETERS), tensor.nbytes)
             self._check_open()
             return self.store.initialize(tensors, arrays)
 
@@ -129,19 +116,22 @@ class StoreService(ConnectionCalls):
         self.coordinator.join(session, name, device)
         self._hear(peer, session)
 
-    def heartbeat(self, peer: Peer, session: str, report: idl.Report | None) -> int:
-        self._hear(peer, session).take_report(report)
+    def heartbeat(self, peer: Peer, session: str, report: idl.Report | None, spans: idl.Spans | None) -> int:
+        member = self._hear(peer, session)
+        member.take_report(report)
+        self.monitor.take_spans(member.name, spans)
         return self.state
 
-    def leave(self, peer: Peer, session: str, report: idl.Report | None) -> None:
+    def leave(self, peer: Peer, session: str, report: idl.Report | None, spans: idl.Spans | None) -> None:
         member = self.coordinator.sessions.find(session)
-        member.take_report(report)
+        member.take_report(report, last=True)
+        self.monitor.take_spans(member.name, spans)
         self.coordinator.leave(member)
         self.notify()
 
     def claim(self, peer: Peer, session: str, want_leases: int) -> idl.Grant:
         member = self._hear(peer, session)
-        self.wait_until(lambda: self._grant(member, want_leases).leases or self.state != idl.JobState.TRAINING)
+        self.changes.wait_until(lambda: self._grant(member, want_leases).leases or self.state != idl.JobState.TRAINING)
         return self._grant(member, 0)
 
     def _grant(self, member: Session, wanted: int) -> idl.Grant:
@@ -156,16 +146,23 @@ class StoreService(ConnectionCalls):
 
     def non_blocking_upload(self, peer: Peer, session: str, upload: idl.Upload) -> idl.Receipt:
         member = self._hear(peer, session)
-        update = self._transfers.receive(peer, upload, self.store.weights.layout)
+        update = self._receive(peer, upload)
         mark = self.stopwatch.start()
         with self.writer:
             self.stopwatch.stop("wait", mark)
             self._check_open()
             with self.stopwatch.measure("apply"):
-                receipt = self.store.upload(member, update)
+                receipt = self.store.upload(member, update, upload.deposit or "")
         self.notify()
         grant = self._grant(member, upload.want_leases) if upload.want_leases else None
         return idl.Receipt(outcome=receipt.outcome, version=receipt.version, reason=receipt.reason, grant=grant)
+
+    def _receive(self, peer: Peer, upload: idl.Upload) -> Update:
+        if self.leader is None and upload.deposit is None:
+            return self._transfers.receive(peer, upload)
+        if self.leader is None or upload.deposit is None:
+            raise InputError("an upload names a deposit if, and only if, the job has several ps; see shards.thrift")
+        return self.leader.deposited(upload.deposit)
 
     def upload(self, peer: Peer, session: str, upload: idl.Upload) -> idl.Receipt:
         receipt = self.non_blocking_upload(peer, session, upload)
@@ -173,23 +170,26 @@ class StoreService(ConnectionCalls):
 
     def await_receipt(self, peer: Peer, session: str) -> idl.Receipt:
         member = self._hear(peer, session)
-        self.wait_until(lambda: member.receipt is None or member.receipt.outcome != idl.Outcome.GATHERED)
+        self.changes.wait_until(lambda: member.receipt is None or member.receipt.outcome != idl.Outcome.GATHERED)
         if member.receipt is None:
             raise InputError("this session has made no upload")
         return member.receipt
 
     def exchange(self, peer: Peer, session: str, upload: idl.Upload, download: idl.Download) -> idl.Exchanged:
-        check_download(self.store.weights.layout, download)  # a failure after the upload would hide its receipt
+        check_download(self.store.layout, download)  # a failure after the upload would hide its receipt
         receipt = self.upload(peer, session, upload)
         applied = receipt.outcome == idl.Outcome.APPLIED
-        return idl.Exchanged(receipt=receipt, weights=self._transfers.send(peer, download) if applied else None)
+        return idl.Exchanged(receipt=receipt, weights=self._send(peer, download) if applied else None)
 
     # Downloads
 
     def download(self, peer: Peer, session: str, download: idl.Download) -> idl.Weights:
         self._hear(peer, session)
-        check_download(self.store.weights.layout, download)
-        return self._transfers.send(peer, download)
+        check_download(self.store.layout, download)
+        return self._send(peer, download)
+
+    def _send(self, peer: Peer, download: idl.Download) -> idl.Weights:
+        return self._transfers.send(peer, download) if self.leader is None else self.leader.send(download)
 
     def non_blocking_download(
         self, peer: Peer, session: str, download: idl.Download, prefetch: idl.Prefetch

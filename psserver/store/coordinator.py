@@ -13,7 +13,7 @@ from predictor import events
 from psserver import limits
 from psserver.errors import PSError
 from psserver.layout import Version
-from psserver.store.gate import Gate
+from psserver.store.gate import Gate, staleness_bucket
 from psserver.store.ledger import Ledger, Plan
 from psserver.store.optimizers import Optimizer
 from psserver.store.schedule import Schedule
@@ -60,6 +60,7 @@ class Coordinator:
         self.sessions = Sessions()
         self.ledger = None if rules.plan is None else Ledger(rules.plan)
         self.totals = idl.Totals()
+        self.staleness: list[int] = []  # updates in each bucket
         self.train_seconds = 0.0
         self.loss: float | None = None
         self._clock, self._emit, self._log = clock, emit, log
@@ -250,6 +251,9 @@ class Coordinator:
                 totals.updates_applied += 1
                 totals.total_staleness += admitted.staleness
                 totals.max_staleness = max(totals.max_staleness, admitted.staleness)
+            bucket = staleness_bucket(admitted.staleness)
+            self.staleness += [0] * (bucket + 1 - len(self.staleness))
+            self.staleness[bucket] += 1
             if admitted.loss is not None:
                 share = 1 / min(_LOSS_MEMORY, self.totals.updates_applied)
                 self.loss = admitted.loss if self.loss is None else (1 - share) * self.loss + share * admitted.loss
@@ -268,6 +272,7 @@ class Coordinator:
             "totals": to_plain(self.totals),
             "train_seconds": self.train_seconds,
             "loss": self.loss,
+            "staleness": list(self.staleness),
             "sessions": [session.save() for session in self.sessions.values()],
         }
 
@@ -277,4 +282,5 @@ class Coordinator:
             self.ledger = Ledger(self.rules.plan, saved["cursor"], map(tuple, saved["unapplied"]))
         self.totals = from_plain(idl.Totals, saved["totals"])
         self.train_seconds, self.loss = saved["train_seconds"], saved["loss"]
+        self.staleness = list(saved.get("staleness", ()))
         self.sessions = Sessions((entry["id"], Session.restore(entry)) for entry in saved["sessions"])

@@ -26,3 +26,14 @@ class Gate:
         if staleness > self.max_staleness:
             return f"it is {staleness} versions stale, and the bound is {self.max_staleness}"
         return None
+
+
+_EXACT_BUCKETS = 16  # each bucket after these is twice as wide as the one before
+
+
+def staleness_bucket(staleness: int) -> int:
+    return staleness if staleness < _EXACT_BUCKETS else _EXACT_BUCKETS - 1 + (staleness // _EXACT_BUCKETS).bit_length()
+
+
+def least_staleness(bucket: int) -> int:
+    return bucket if bucket < _EXACT_BUCKETS else _EXACT_BUCKETS << (bucket - _EXACT_BUCKETS)

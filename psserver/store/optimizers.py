@@ -4,7 +4,7 @@ A rule overwrites the gradient with the change to the weights, and updates its s
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,14 +21,42 @@ class Optimizer:
     learning_rate: float = 0.01
     momentum: float = 0.0  # Adam's beta1
     nesterov: bool = False
-    beta2: float = 0.999
+    beta2: float = 0.999  # RMSprop's rho
     epsilon: float = 1e-7
     weight_decay: float = 0.0
     initial_accumulator: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+    # Senders clip, since only they see a gradient before it is cut up and compressed.
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    clip_each_norm: float | None = None
+
+    @property
+    def has_momentum(self) -> bool:
+        return self.name not in ("sgd", "adagrad", "ftrl")
+
+    @property
+    def clips(self) -> bool:
+        return bool(self.clip_value or self.clip_norm or self.clip_each_norm)
 
     def new_slots(self, weights: Array) -> list[Array]:
-        fill = self.initial_accumulator if self.name == "adagrad" else 0
-        return [np.full(weights.size, fill, weights.dtype) for _ in range(RULES[self.name].slots)]
+        first = self.initial_accumulator if self.name in ("adagrad", "ftrl") else 0
+        return [np.full(weights.size, fill, weights.dtype) for fill in (first, 0)[: RULES[self.name].slots]]
+
+    def clipped(self, gradients: Mapping[int, Array]) -> Mapping[int, Array]:
+        """As Keras clips. NaN and Inf are left for the ps to refuse."""
+        norms = {p: math.sqrt(np.vdot(g, g)) for p, g in gradients.items()}
+        if not math.isfinite(sum(norms.values())):
+            norms = {p: float(np.linalg.norm(g.astype(np.float64))) for p, g in gradients.items()}
+        if not math.isfinite(whole := math.hypot(*norms.values())):
+            return gradients
+        if self.clip_value:
+            return {p: np.asarray(np.clip(g, -self.clip_value, self.clip_value)) for p, g in gradients.items()}
+        limit = self.clip_norm or self.clip_each_norm or math.inf
+        return {
+            p: np.asarray(g * (limit / max(limit, whole if self.clip_norm else norms[p]))) for p, g in gradients.items()
+        }
 
     def step(self, weights: Array, gradient: Array, slots: Sequence[Array], rate: float, count: int) -> None:
         """Overwrite `gradient` with the new weights. `count` is 1 at a tensor's first step."""
@@ -38,17 +66,17 @@ class Optimizer:
         for start in range(0, len(weights), _BLOCK):
             block = slice(start, start + _BLOCK)
             w, g = weights[block], gradient[block]
-            rule(self, g, [slot[block] for slot in slots], scratch[: len(g)], rate, count)
+            rule(self, w, g, [slot[block] for slot in slots], scratch[: len(g)], rate, count)
             if self.weight_decay:
                 g -= np.multiply(w, self.weight_decay * rate, out=scratch[: len(g)])
             g += w
 
 
-def _sgd(_: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+def _sgd(_: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     g *= -rate
 
 
-def _momentum(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+def _momentum(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     (m,) = slots
     g *= -rate
     _decay(m, o.momentum, count)
@@ -59,7 +87,7 @@ def _momentum(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: 
         g[:] = m
 
 
-def _adam(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+def _adam(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     m, v = slots
     np.square(g, out=scratch)
     scratch *= 1 - o.beta2
@@ -76,12 +104,38 @@ def _adam(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: floa
     g /= scratch
 
 
-def _adagrad(o: Optimizer, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+def _adagrad(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     (total,) = slots
     total += np.square(g, out=scratch)
     np.sqrt(np.add(total, o.epsilon, out=scratch), out=scratch)  # Keras has epsilon inside the root
     g *= -rate
     g /= scratch
+
+
+def _rmsprop(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    m, v = slots
+    np.square(g, out=scratch)
+    scratch *= 1 - o.beta2
+    _decay(v, o.beta2, count)
+    v += scratch
+    g *= -rate
+    g /= np.sqrt(np.add(v, o.epsilon, out=scratch), out=scratch)
+    if o.momentum:
+        _decay(m, o.momentum, count)
+        m += g
+        g[:] = m
+
+
+def _ftrl(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
+    if rate < 1e-12:  # the rule divides by it
+        g[:] = 0
+        return
+    total, linear = slots
+    before = np.sqrt(total)
+    total += np.square(g, out=scratch)
+    root = np.sqrt(total, out=scratch)
+    linear += g - (root - before) / rate * w
+    g[:] = (np.clip(linear, -o.l1, o.l1) - linear) / np.maximum(root / rate + 2 * o.l2, 1e-30) - w
 
 
 def _decay(slot: Array, factor: float, count: int) -> None:
@@ -92,7 +146,7 @@ def _decay(slot: Array, factor: float, count: int) -> None:
 
 
 class Rule(NamedTuple):
-    apply: Callable[[Optimizer, Array, list[Array], Array, float, int], None]
+    apply: Callable[[Optimizer, Array, Array, list[Array], Array, float, int], None]
     slots: int
 
 
@@ -102,4 +156,6 @@ RULES = {
     "adam": Rule(_adam, 2),
     "adamw": Rule(_adam, 2),
     "adagrad": Rule(_adagrad, 1),
+    "rmsprop": Rule(_rmsprop, 2),
+    "ftrl": Rule(_ftrl, 2),
 }

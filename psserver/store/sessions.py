@@ -5,6 +5,7 @@ its last receipt is what makes a retry harmless.
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,12 @@ import idl
 from idl.plain import from_plain, to_plain
 from psserver import limits
 from psserver.errors import InputError, PSError
-from psserver.phases import PHASES
+from psserver.phases import PHASES, Timings, step_parts
 
 ACTIVE, LEFT, LOST = "active", "left", "lost"
 
 _VISITORS_KEPT = 100
+_RECENT_REPORTS = 8  # that had a new step in them; one comes each second
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Session:
     heard_at: float = 0.0
     progress_at: float = 0.0
     missed_deadlines: int = 0
+    readings: deque[Timings] = field(default_factory=lambda: deque([{}], _RECENT_REPORTS))
 
     @property
     def name(self) -> str:
@@ -38,7 +41,7 @@ class Session:
     def active(self) -> bool:
         return self.status.state == ACTIVE
 
-    def take_report(self, report: idl.Report | None) -> None:
+    def take_report(self, report: idl.Report | None, *, last: bool = False) -> None:
         """Only known phases with real figures are kept, since reports reach JSON and checkpoints."""
         if report is not None:
             timings = report.stopwatch.items()
@@ -48,6 +51,12 @@ class Session:
                 if name in PHASES and all(map(math.isfinite, vars(timing).values()))
             }
             self.status.report = report
+            if last:  # from now on, the step that matters is the mean of the whole run
+                self.readings.clear()
+                self.status.step = step_parts(report.stopwatch, {})
+            elif step_parts(report.stopwatch, self.readings[-1] if self.readings else {}):
+                self.status.step = step_parts(report.stopwatch, self.readings[0] if self.readings else {})
+                self.readings.append(report.stopwatch)
 
     def save(self) -> dict[str, Any]:
         # A gathered upload is not in the weights, so after a restore its retry must count as new.

@@ -1,22 +1,38 @@
 """Applies admitted updates to weights and optimizer slots. Only the writer calls it.
 
 A published array never changes: new weights are written over the update that led to them.
+Tables are the exception. They change in place, and are read only by whoever holds the writer.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 import idl
-from psserver.layout import Array, Layout, Version
-from psserver.store.optimizers import Optimizer
+from psserver.layout import NO_ROWS, Array, Layout, Rows, Version
+from psserver.store.optimizers import RULES, Optimizer
 from psserver.store.update import Update
+
+T = TypeVar("T")
 
 _VALUE = 0  # beside the kinds of upload: the new value of an averaged tensor
 
 
+class Run(Protocol):
+    """Does arithmetic on about `size` bytes, perhaps on another thread."""
+
+    def __call__(self, work: Callable[[], T], size: int, /) -> T: ...
+
+
+def inline(work: Callable[[], T], size: int, /) -> T:
+    return work()
+
+
 class Published(NamedTuple):
-    """One immutable version of the weights. Readers need no lock."""
+    """One version of the weights. Readers need no lock, but for tables."""
 
     layout: Layout
     version: Version
@@ -38,55 +54,137 @@ class Published(NamedTuple):
             step if replaced else self.replaced,
         )
 
+    def still(self, positions: Iterable[int], rows: Rows = NO_ROWS) -> "Published":
+        """With copies of the tables among `positions`, or of just their `rows`."""
+        arrays = list(self.arrays)
+        for position in self.layout.tables.intersection(positions):
+            arrays[position] = arrays[position][rows[position]] if position in rows else arrays[position].copy()
+        return self._replace(layout=self.layout.narrowed(rows), arrays=tuple(arrays))
+
+
+def owners(layout: Layout, optimizer: Optimizer) -> list[int]:
+    """The tensor behind each array of a *state*: the weights, and then the optimizer's slots."""
+    slots = RULES[optimizer.name].slots
+    trainable = (position for position, tensor in enumerate(layout) if tensor.role == idl.Role.TRAINABLE)
+    return [*range(len(layout)), *(position for position in trainable for _ in range(slots))]
+
 
 @dataclass
 class _Mean:
     values: Array
     samples: int
     steps: int
+    ids: Array | None  # of a table's rows
+
+    def add(self, values: Array, samples: int, ids: Array | None) -> None:
+        if ids is not None and self.ids is not None:  # a row that an update lacks counts as zero
+            union = np.union1d(self.ids, ids)
+            self.values, values, self.ids = _spread(self.values, self.ids, union), _spread(values, ids, union), union
+        self.samples += samples
+        values -= self.values
+        values *= samples / self.samples
+        self.values += values
+
+
+def _spread(values: Array, ids: Array, union: Array) -> Array:
+    spread = np.zeros((len(union), *values.shape[1:]), values.dtype)
+    spread[np.searchsorted(union, ids)] = values
+    return spread
 
 
 class Shard:
-    def __init__(self, optimizer: Optimizer, weights: Published) -> None:
-        self.optimizer = optimizer
-        self.slots = [
-            optimizer.new_slots(array) if tensor.role == idl.Role.TRAINABLE else []
-            for tensor, array in zip(weights.layout, weights.arrays, strict=True)
-        ]
-        self.counts = [0] * len(weights.layout)
-        self._layout = weights.layout
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        layout: Layout,
+        version: Version,
+        state: Sequence[Array],
+        counts: Sequence[int] = (),
+        run: Run = inline,
+    ) -> None:
+        """It takes over the arrays of `state`. Without slots among them, it makes new ones."""
+        self.weights = Published.first(layout, version, state[: len(layout)])
+        self.counts = list(counts) or [0] * len(layout)
+        self._optimizer, self._run = optimizer, run
+        self._slots: list[list[Array]] = [[] for _ in layout]
+        for position, slot in zip(owners(layout, optimizer)[len(layout) :], state[len(layout) :], strict=False):
+            self._slots[position].append(slot.reshape(-1))
+        for position, tensor in enumerate(layout):
+            if tensor.role == idl.Role.TRAINABLE and not self._slots[position]:
+                self._slots[position] = optimizer.new_slots(state[position])
         self._gathered: dict[tuple[int, int], _Mean] = {}
 
     def gather(self, update: Update) -> None:
         """Add an update to the open step's mean, weighted by its samples."""
+        self._run(lambda: self._gather(update), update.nbytes)
+
+    def _gather(self, update: Update) -> None:
         for position, values in update.arrays.items():
-            kind = _VALUE if self._layout[position].role == idl.Role.AVERAGED else update.kind
+            tensor = self.weights.layout[position]
+            kind = _VALUE if tensor.role == idl.Role.AVERAGED else update.kind
+            ids = update.rows.get(position)
+            if tensor.table and ids is None:
+                ids = np.arange(len(values))
             if kind == idl.Kind.DELTA and update.scale != 1:
                 values *= update.scale
-            mean = self._gathered.get((position, kind))
-            if mean is None:
-                self._gathered[position, kind] = _Mean(values, update.samples, update.steps)
-                continue
-            mean.samples += update.samples
-            values -= mean.values
-            values *= update.samples / mean.samples
-            mean.values += values
+            if (position, kind) in self._gathered:
+                self._gathered[position, kind].add(values, update.samples, ids)
+            else:
+                self._gathered[position, kind] = _Mean(values, update.samples, update.steps, ids)
 
-    def apply(self, weights: Published, rate: float) -> Published:
+    def apply(self, rate: float) -> None:
         """Close the open step."""
         gathered, self._gathered = self._gathered, {}
+        size = sum(mean.values.nbytes for mean in gathered.values())
+        self.weights = self.weights.successor(self._run(lambda: self._apply(gathered, rate), size))
+
+    def _apply(self, gathered: dict[tuple[int, int], _Mean], rate: float) -> dict[int, Array]:
         new: dict[int, Array] = {}
         for (position, kind), mean in gathered.items():
-            old, values = new.get(position, weights.arrays[position]), mean.values
-            if kind == idl.Kind.GRADIENT:
-                self.counts[position] += 1
-                self.optimizer.step(old, values, self.slots[position], rate, self.counts[position])
+            old, values = new.get(position, self.weights.arrays[position]), mean.values
+            self.counts[position] += kind == idl.Kind.GRADIENT
+            if mean.ids is not None:
+                self._apply_to_rows(position, kind, mean.ids, values, rate)
+                values = old
+            elif kind == idl.Kind.GRADIENT:
+                self._optimizer.step(old, values, self._slots[position], rate, self.counts[position])
             elif kind == idl.Kind.DELTA:
                 values += old
             else:
                 # Convex, so a variance stays positive however stale the upload is.
-                keep = (1 - self._layout[position].blend) ** mean.steps
+                keep = (1 - self.weights.layout[position].blend) ** mean.steps
                 values *= 1 - keep
                 values += keep * old
             new[position] = values
-        return weights.successor(new)
+        return new
+
+    def _apply_to_rows(self, position: int, kind: int, ids: Array, values: Array, rate: float) -> None:
+        """Lazily: other rows keep their weights and their slots."""
+        table = self.weights.arrays[position]
+        if kind == idl.Kind.DELTA:
+            table[ids] += values
+            return
+        slots = [slot.reshape(len(table), math.prod(table.shape[1:])) for slot in self._slots[position]]
+        taken = [slot.take(ids, axis=0) for slot in slots]
+        flat = [rows.reshape(-1) for rows in taken]
+        self._optimizer.step(table.take(ids, axis=0), values, flat, rate, self.counts[position])
+        table[ids] = values
+        for slot, rows in zip(slots, taken, strict=True):
+            slot[ids] = rows
+
+    def replace(self, update: Update) -> None:
+        arrays = dict(update.arrays)
+        for position, ids in update.rows.items():
+            self.weights.arrays[position][ids] = arrays[position]
+            arrays[position] = self.weights.arrays[position]
+        self.weights = self.weights.successor(arrays, replaced=True)
+
+    def state(self, *, slots: bool) -> list[Array]:
+        """Arrays that later updates cannot change."""
+        weights = self.weights
+
+        def copy() -> list[Array]:
+            copies = [slot.copy() for tensor in self._slots for slot in tensor] if slots else []
+            return [*weights.still(weights.layout.tables).arrays, *copies]
+
+        return self._run(copy, weights.layout.nbytes if slots or weights.layout.tables else 0)

@@ -1,111 +1,126 @@
-"""A coordinator and a shard as one store.
+"""A coordinator and a shard as one store. With several ps, this is ps 0, and it logs each decision for the others.
 
 The caller runs `initialize`, `upload` and `checkpoint` one at a time: that is the one writer.
 Arithmetic goes through `run`, which may use another thread; decisions stay on the caller's.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import idl
 from idl.plain import from_plain, to_plain
 from psserver.errors import InputError, PSError
 from psserver.layout import Array, Layout
+from psserver.sharding import Sharding
 from psserver.store.checkpoint import Checkpoint
 from psserver.store.coordinator import Coordinator
+from psserver.store.journal import Journal
 from psserver.store.sessions import Session
-from psserver.store.shard import Published, Shard
+from psserver.store.shard import Run, Shard, inline, owners
 from psserver.store.update import Update
-
-T = TypeVar("T")
-
-
-class Run(Protocol):
-    def __call__(self, work: Callable[[], T], /) -> T: ...
-
-
-def inline(work: Callable[[], T], /) -> T:
-    return work()
 
 
 class Store:
     def __init__(self, coordinator: Coordinator, run: Run = inline) -> None:
         self.coordinator = coordinator
+        self.journal: Journal | None = None  # set before there are weights, where there are several ps
+        self.sharding: Sharding | None = None
+        self.shares: dict[int, list[Array]] = {}  # the states that the other shards are to start from
         self._run = run
-        self._weights: Published | None = None
         self._shard: Shard | None = None
 
     @property
     def initialized(self) -> bool:
-        return self._weights is not None
+        return self._shard is not None
 
     @property
-    def weights(self) -> Published:
-        if self._weights is None:
+    def shard(self) -> Shard:
+        if self._shard is None:
             raise PSError("the ps has no weights yet; a client must call initialize", idl.ErrorCode.NOT_READY)
-        return self._weights
+        return self._shard
 
-    def initialize(self, layout: Layout, arrays: Sequence[Array]) -> bool:
+    @property
+    def layout(self) -> Layout:
+        """Of the whole weights."""
+        return self.shard.weights.layout if self.sharding is None else self.sharding.layout
+
+    @property
+    def owners(self) -> list[int]:
+        return owners(self.layout, self.coordinator.rules.optimizer)
+
+    def initialize(self, layout: Layout, state: Sequence[Array], counts: Sequence[int] = ()) -> bool:
         """True for the first caller, whose arrays the store now owns."""
-        if self._weights is not None:
-            if difference := layout.difference_by_name(self._weights.layout):
+        if self._shard is not None:
+            if difference := layout.difference_by_name(self.layout):
                 raise InputError(f"the ps already holds different weights: {difference}")
             return False
-        weights = Published.first(layout, self.coordinator.version, arrays)
-        self._shard = self._run(lambda: Shard(self.coordinator.rules.optimizer, weights))
-        self._weights = weights
+        sharding = None if self.journal is None else Sharding(layout, self.journal.shards)
+        optimizer, version = self.coordinator.rules.optimizer, self.coordinator.version
+
+        def start() -> Shard:
+            if sharding is None:
+                return Shard(optimizer, layout, version, state, counts, self._run)
+            for index in range(sharding.count):
+                arrays = zip(owners(layout, optimizer), state, strict=False)
+                self.shares[index] = [sharding.slice(position, array, index).copy() for position, array in arrays]
+            return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self._run)
+
+        self._shard, self.sharding = self._run(start, layout.nbytes), sharding
         return True
 
-    def upload(self, session: Session, update: Update) -> idl.Receipt:
-        coordinator, shard = self.coordinator, self._shard
-        assert shard is not None
+    def upload(self, session: Session, update: Update, deposit: str = "") -> idl.Receipt:
+        """With several ps, `update` is this one's slice, and the others hold theirs under `deposit`."""
+        coordinator, shard = self.coordinator, self.shard
         if (receipt := coordinator.screen(session, update)) is not None:
+            self._log(idl.Action.DROP, deposit)
             return receipt
         if update.kind == idl.Kind.PARAMETERS:
             if coordinator.step_is_open:
-                self._close_step(shard)  # those gradients were promised a place
+                self._close_step()  # those gradients were promised a place
             coordinator.admit(session, update)
-            self._publish(self.weights.successor(update.arrays, replaced=True))
+            self._log(idl.Action.REPLACE, deposit)
+            shard.replace(update)
+            coordinator.commit(shard.weights.version)
         else:
             coordinator.admit(session, update)
-            self._run(lambda: shard.gather(update))
+            self._log(idl.Action.GATHER, deposit)
+            shard.gather(update)
             if coordinator.step_is_full:
-                self._close_step(shard)
+                self._close_step()
         assert session.receipt is not None
         return session.receipt
 
-    def _close_step(self, shard: Shard) -> None:
-        weights, rate = self.weights, self.coordinator.learning_rate
-        self._publish(self._run(lambda: shard.apply(weights, rate)))
+    def _close_step(self) -> None:
+        rate = self.coordinator.learning_rate
+        self._log(idl.Action.APPLY, rate=rate)
+        self.shard.apply(rate)
+        self.coordinator.commit(self.shard.weights.version)
 
-    def _publish(self, weights: Published) -> None:
-        self._weights = weights
-        self.coordinator.commit(weights.version)
+    def _log(self, action: int, deposit: str = "", rate: float = 0.0) -> None:
+        if self.journal is not None:
+            self.journal.append(action, deposit, rate)
 
     def checkpoint(self, job: dict[str, Any]) -> Checkpoint:
-        """A state that later uploads cannot change, so it can be written while training goes on."""
-        weights, shard = self.weights, self._shard
-        assert shard is not None
+        """Later uploads cannot change it. With several ps its arrays are this one's, and are to be `joined`."""
         state = {
             "job": job,
-            "generation": weights.version.generation,
-            "layout": to_plain(weights.layout.message()),
-            "counts": list(shard.counts),
+            "generation": self.coordinator.version.generation,
+            "layout": to_plain(self.layout.message()),
+            "counts": list(self.shard.counts),
             "coordinator": self.coordinator.save(),
         }
-        slots = self._run(lambda: [slot.copy() for tensor in shard.slots for slot in tensor])
-        return Checkpoint(state, [*weights.arrays, *slots])
+        return Checkpoint(state, self.shard.state(slots=True))
+
+    def joined(self, states: Sequence[Sequence[Array]]) -> list[Array]:
+        """Every shard's state at one version, as the state of a single ps."""
+        assert self.sharding is not None
+        arrays = [self.sharding.joined(p, slices) for p, *slices in zip(self.owners, *states, strict=False)]
+        return [*arrays[: len(self.layout)], *(slot.reshape(-1) for slot in arrays[len(self.layout) :])]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The caller has checked that the checkpoint is of this job."""
-        layout = layout_of(checkpoint)
         self.coordinator.restore(checkpoint.state["coordinator"])
-        self.initialize(layout, checkpoint.arrays[: len(layout)])
-        assert self._shard is not None
-        self._shard.counts = list(checkpoint.state["counts"])
-        slots = (slot for tensor in self._shard.slots for slot in tensor)
-        for slot, saved in zip(slots, checkpoint.arrays[len(layout) :], strict=True):
-            slot[:] = saved
+        self.initialize(layout_of(checkpoint), checkpoint.arrays, checkpoint.state["counts"])
 
 
 def layout_of(checkpoint: Checkpoint) -> Layout:

@@ -1,11 +1,11 @@
 """One upload, decoded and checked, so that applying it cannot fail."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import idl
 from psserver.errors import InputError
-from psserver.layout import Array, Layout, Version, check_values
+from psserver.layout import Array, Layout, Rows, Version, check_values
 
 
 @dataclass
@@ -21,9 +21,14 @@ class Update:
     scale: float = 1.0
     loss: float | None = None
     lease: idl.Lease | None = None
+    rows: Rows = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
 
     @classmethod
-    def checked(cls, upload: idl.Upload, arrays: dict[int, Array], layout: Layout) -> "Update":
+    def checked(cls, upload: idl.Upload, arrays: dict[int, Array], layout: Layout, rows: Rows) -> "Update":
         samples = upload.samples if upload.lease is None else upload.lease.stop - upload.lease.start
         for name, value, lowest, highest in (
             ("sequence", upload.sequence, 1, 1 << 62),
@@ -35,6 +40,8 @@ class Update:
                 raise InputError(f"the upload's {name} is {value}, expected {lowest:,} to {highest:,}")
         if upload.lease is not None and upload.kind == idl.Kind.PARAMETERS:
             raise InputError("an upload of parameters cannot commit a lease")
+        for position in rows.keys() - arrays.keys():
+            raise InputError(f"the upload names rows of {layout[position].name!r}, but has no values for them")
         for position, values in arrays.items():
             check_values(layout[position], values, upload.kind)
         return cls(
@@ -47,4 +54,5 @@ class Update:
             scale=upload.scale,
             loss=upload.loss if upload.loss is not None and math.isfinite(upload.loss) else None,
             lease=upload.lease,
+            rows=rows,
         )

@@ -53,6 +53,24 @@ def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[id
     return idl.Blob(sections=[item.section for item in encoded], piece=piece), others
 
 
+def bundle(arrays: Sequence[Array]) -> list[Encoded]:
+    """Raw and back to back, for a receiver that knows what they are."""
+    chunks = list(map(buffers.bytes_of, arrays))
+    return [Encoded(idl.Section(tensor=0, size=sum(map(len, chunks))), chunks)]
+
+
+def unbundle(tensors: Sequence[Tensor], data: Array) -> list[Array]:
+    ends = np.cumsum([tensor.nbytes for tensor in tensors])
+    if ends[-1] != len(data):
+        raise PSError(f"a shard's state has {len(data):,} bytes, expected {ends[-1]:,}")
+    return [_viewed(content, tensor) for tensor, content in zip(tensors, np.split(data, ends[:-1]), strict=True)]
+
+
+def _viewed(content: Array, tensor: Tensor) -> Array:
+    array = content.view(tensor.dtype).reshape(tensor.shape)
+    return array if array.flags.aligned else array.copy()
+
+
 def largest_size(layout: Layout) -> int:
     """No codec's blob for this layout is larger."""
     return layout.nbytes + layout.nbytes // 64 + 2048 * len(layout)
@@ -70,8 +88,7 @@ def decode(
         position, tensor = section.tensor, layout[section.tensor]
         content, data = data[: section.size], data[section.size :]
         if section.codec == idl.Codec.RAW:
-            array = content.view(tensor.dtype).reshape(tensor.shape)
-            arrays[position] = array if array.flags.aligned else array.copy()
+            arrays[position] = _viewed(content, tensor)
             continue
         if position not in arrays:
             arrays[position] = space[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)

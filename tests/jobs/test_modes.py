@@ -34,7 +34,7 @@ def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, sa
     )
     job = Job(SMALL, str(tmp_path / "data"), seed=0)
     data = load.for_job(job)
-    reference = ServedModel(job, data).keras
+    reference = ServedModel.of(job, data).keras
     for epoch in range(4):
         shuffled = data.leased(epoch * samples, (epoch + 1) * samples, 0)
         reference.fit(shuffled.x, shuffled.y, 16 * workers, shuffle=False, verbose=0)

@@ -60,7 +60,7 @@ def test_ctrl_c_checkpoints_and_leaves_no_process(daemons, tmp_path):
 
 def test_killed_launcher_leaves_no_process_either(daemons):
     launcher = daemons.start("psctl", "run", "--epochs", 10_000)
-    until(lambda: sum("--cluster-spec" in child.cmdline() for child in children(launcher)) == 3)
+    until(lambda: sum("--cluster-spec" in " ".join(child.cmdline()) for child in children(launcher)) == 3)
     started = children(launcher)
     launcher.kill()
     assert until(lambda: all(map(is_gone, started)))

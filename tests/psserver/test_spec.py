@@ -58,7 +58,7 @@ def test_job_section_is_read_like_flags_with_paths_beside_the_spec(tmp_path):
         ('{"ps": [{"IP": "a", "Prot": 1}]}', "did you mean 'port'"),
         ('{"ps": ["a:1"], "wroker": []}', "did you mean 'worker'"),
         ('{"ps": ["a:1"], "ps": ["b:1"]}', "'ps' twice"),
-        ('{"ps": ["a:1", "b:1"]}', "runs one"),
+        ('{"ps": ["a:1", "a:1"]}', "a:1 twice"),
         ('{"ps": ["a:1"], "job": {"epoch": 3}}', "did you mean 'epochs'"),
         ('{"ps": ["a:1"], "job": {"epochs": 2.5}}', "epochs: '2.5' is not a whole number"),
         ('{"ps": ["a:1"], "job": {"learning_rate": NaN}}', "not a number"),

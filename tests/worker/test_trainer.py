@@ -6,12 +6,13 @@ import pytest
 import idl
 from psserver.data import load
 from psserver.job import Job
+from psserver.keras import optimizers
 from psserver.keras.served import ServedModel
 from psserver.store.update import Update
 from tests import models
 from tests.files import idx_folder
 from tests.psserver.store.rig import Rig
-from worker.trainer import Trainer
+from worker.keras_trainer import KerasTrainer
 
 
 @pytest.mark.parametrize("local_steps", [1, 3])
@@ -19,19 +20,19 @@ from worker.trainer import Trainer
 def test_uploads_take_the_ps_where_keras_goes(tmp_path, function, local_steps):
     job = Job(f"{models.__file__}:{function}", str(idx_folder(tmp_path)), seed=0, local_steps=local_steps)
     data = load.for_job(job)
-    reference = ServedModel(job, data)
-    optimizer = reference.compiled_optimizer(job)
-    trainer, rig = Trainer(job, data, optimizer), Rig(tensors=reference.layout, optimizer=optimizer)
+    reference = ServedModel.of(job, data)
+    optimizer = optimizers.compiled(reference.keras.optimizer, job)
+    trainer, rig = KerasTrainer(job, data, optimizer), Rig(tensors=reference.layout, optimizer=optimizer)
     trainer.warm_up()
     session = rig.join("a")
-    rig.store.upload(session, Update(1, dict(enumerate(reference.read())), idl.Kind.PARAMETERS))
+    rig.store.upload(session, Update(1, dict(enumerate(reference.weights.read())), idl.Kind.PARAMETERS))
     for upload in range(3):
         parts = [data.leased(20 * step, 20 * step + 19, 0) for step in range(upload, upload + local_steps)]
-        batches = [trainer.batch(part.x, part.y) for part in parts]
-        _, arrays = trainer.train(rig.store.weights.arrays, batches, optimizer.learning_rate)
+        batches = [trainer.batch(part) for part in parts]
+        _, arrays = trainer.train(rig.store.shard.weights.arrays, batches, optimizer.learning_rate)
         kind = idl.Kind.GRADIENT if local_steps == 1 else idl.Kind.DELTA
         rig.store.upload(session, Update(2 + upload, {p: a.copy() for p, a in arrays.items()}, kind, steps=local_steps))
         for batch in batches:
             reference.keras.train_on_batch(*batch)
-    for ours, expected in zip(rig.store.weights.arrays, reference.read(), strict=True):
+    for ours, expected in zip(rig.store.shard.weights.arrays, reference.weights.read(), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)

@@ -1,6 +1,6 @@
 import pytest
 
-from psserver.launch.local import free_address
+from psserver.addresses import free_address
 from tests.daemons import assert_one_line, run
 
 
@@ -15,7 +15,13 @@ from tests.daemons import assert_one_line, run
         ("ps-daemon --cluster-spec ADDRESS --out bad.json", 2, "cannot use"),
         ("worker-daemon --cluster-spec ADDRESS --data absent", 2, "no data at"),
         ("psctl run --data absent", 2, "no data at"),
-        ("psctl run --out s3://bucket/job", 2, "local paths only"),
+        ("psctl run --data tape://bucket/job", 2, "knows no store called tape"),
+        ("psctl run --data gs://bucket/job", 2, "pip install gcsfs"),
+        ("psctl run --worker-gpus 1", 2, "--worker-gpus needs --engine ray or slurm"),
+        ("psctl export absent", 2, "cannot read absent"),
+        ("psctl export bad.json", 2, "not a whole checkpoint"),
+        ("psctl report .", 2, "has no summary.json"),
+        ("ps-daemon", 2, "--cluster-spec is required"),
         ("psctl run --workers 0", 2, "'0' is not a whole number of 1 or more"),
         ("psctl run --model none", 2, "nothing to train"),
         ("psctl status --cluster-spec ADDRESS --timeout 0", 1, "cannot reach ps 0"),

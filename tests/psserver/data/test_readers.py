@@ -115,7 +115,7 @@ def test_other_files_are_read_as_the_training_data_was(tmp_path):
     ):
         ((_, x),) = load.inputs(write(tmp_path / "new", content), form)
         np.testing.assert_array_equal(x, X[:1])
-    assert load.inputs(write(tmp_path / "new", "1 2:1\n"), form)[0][1].tolist() == [[0, 1, 0]]
+    assert np.asarray(load.inputs(write(tmp_path / "new", "1 2:1\n"), form)[0][1]).tolist() == [[0, 1, 0]]
     for content, cause in (("a,b,d\n1,2,3\n", "no single column 'c'"), ("1 1:1\n1 4:1\n", "line 2: index 4")):
         with pytest.raises(InputError, match=cause):
             load.inputs(write(tmp_path / "new", content), form)

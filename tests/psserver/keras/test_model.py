@@ -7,10 +7,11 @@ import pytest
 
 import idl
 from psserver.data import load
-from psserver.data.dataset import Dataset, Samples
+from psserver.data.dataset import Dataset
+from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.job import Job
-from psserver.keras import builtin, optimizers, runtime
+from psserver.keras import builtin, export, optimizers, runtime
 from psserver.keras.served import ServedModel
 from tests import models
 from tests.files import idx_folder
@@ -22,7 +23,7 @@ def data(tmp_path_factory):
 
 
 def served(data, function):
-    return ServedModel(Job(model=f"{models.__file__}:{function}", seed=0), data)
+    return ServedModel.of(Job(model=f"{models.__file__}:{function}", seed=0), data)
 
 
 def test_cnn_has_under_a_million_parameters_on_28_by_28():
@@ -34,8 +35,8 @@ def test_cnn_has_under_a_million_parameters_on_28_by_28():
 @pytest.mark.parametrize("shape", [(64,), (8, 8), (3, 5, 3)])
 def test_built_in_model_takes_rows_and_images_and_survives_saving(tmp_path, name, shape):
     samples = Samples(np.random.default_rng(0).random((6, *shape)) * (np.arange(shape[-1]) * 1000), np.arange(6) % 2)
-    model = ServedModel(Job(model=name, seed=0), Dataset(samples, samples, ("a", "b")))
-    model.save(tmp_path / "m.keras")
+    model = ServedModel.of(Job(model=name, seed=0), Dataset(samples, samples, ("a", "b")))
+    export.to_keras(model.keras, (), tmp_path / "m.keras")
     outputs = keras.saving.load_model(tmp_path / "m.keras")(samples.x)
     np.testing.assert_allclose(outputs, model.infer(samples.x), atol=1e-6)
     assert np.min(outputs) > 0.01  # so the inputs were scaled
@@ -48,7 +49,7 @@ def test_tensors_get_their_roles(data):
 
 def test_new_normalization_statistics_take_effect(data):
     model = served(data, "assorted")
-    before, weights = model.infer(data.test.x), model.read()
+    before, weights = model.infer(data.test.x), model.weights.read()
     model.load([weights[0] + 1, *weights[1:]])
     assert np.abs(model.infer(data.test.x) - before).max() > 0.01
 
@@ -61,11 +62,11 @@ def test_models_with_the_same_shapes_are_told_apart(data):
 
 def test_saved_model_is_a_model_to_train(data, tmp_path):
     model = served(data, "small")
-    model.save(tmp_path / "m.keras")
+    export.to_keras(model.keras, (), tmp_path / "m.keras")
     job = Job(model=str(tmp_path / "m.keras"), seed=1)
-    loaded = ServedModel(job, data)
+    loaded = ServedModel.of(job, data)
     assert loaded.evaluate() == model.evaluate()
-    assert loaded.compiled_optimizer(job).momentum == 0.9
+    assert optimizers.compiled(loaded.keras.optimizer, job).momentum == 0.9
 
 
 def test_inputs_may_be_flat_or_single_but_not_misshapen(data):
@@ -95,7 +96,8 @@ def test_unusable_model_names_the_cause(data, function, cause):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: keras.optimizers.RMSprop(), "RMSprop"),
+        (lambda: keras.optimizers.Lion(), "Lion"),
+        (lambda: keras.optimizers.RMSprop(centered=True), "centered"),
         (lambda: keras.optimizers.Adam(amsgrad=True), "amsgrad"),
         (lambda: keras.optimizers.SGD(use_ema=True), "use_ema"),
         (lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1, 1, 0.5)), "schedule"),

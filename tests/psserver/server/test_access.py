@@ -4,8 +4,8 @@ import trustme
 
 import idl
 from psserver import Client, PredictClient, PSError
+from psserver.addresses import free_address
 from psserver.errors import InputError
-from psserver.launch.local import free_address
 from psserver.server.command import check_exposure
 from tests.daemons import assert_one_line, run
 from tests.sockets import Relay, call_frame, dial, framed, header, is_closed, parse

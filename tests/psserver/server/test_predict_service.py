@@ -9,13 +9,14 @@ from gevent.queue import Queue
 
 import idl
 from psserver import PSError, limits
+from psserver.server.live_model import LiveModel
 from psserver.server.predict_service import PredictService
 from psserver.stopwatch import Stopwatch
 from tests.psserver.store.rig import Rig
 
 
 class Doubling:
-    classes = ()
+    data = SimpleNamespace(classes=())
 
     def __init__(self):
         self.passes = 0
@@ -40,7 +41,8 @@ def model():
 
 @pytest.fixture
 def service(model):
-    return PredictService(SimpleNamespace(store=Rig().store, stopwatch=Stopwatch()), Queue(), model)
+    store = SimpleNamespace(store=Rig().store, stopwatch=Stopwatch(), leader=None)
+    return PredictService(store, Queue(), LiveModel(model, store))
 
 
 def ask(service, value):

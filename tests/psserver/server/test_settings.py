@@ -3,7 +3,8 @@ import pytest
 import idl
 from psserver.errors import InputError
 from psserver.job import Job
-from psserver.server import settings, summary
+from psserver.observe import summary
+from psserver.server import settings
 from psserver.store.optimizers import Optimizer
 
 

@@ -28,7 +28,7 @@ class Rig:
 
     @property
     def w(self):
-        return self.store.weights.arrays[0]
+        return self.store.shard.weights.arrays[0]
 
     def join(self, name):
         return self.coordinator.join(name, name, "cpu")

@@ -17,16 +17,21 @@ OPTIMIZERS = {
     "adamw": lambda rate: keras.optimizers.AdamW(rate, weight_decay=0.1),
     "adagrad": lambda rate: keras.optimizers.Adagrad(rate),
     "adagrad with a large epsilon": lambda rate: keras.optimizers.Adagrad(rate, 0.01, 0.1),
+    "rmsprop": lambda rate: keras.optimizers.RMSprop(rate),
+    "rmsprop with momentum": lambda rate: keras.optimizers.RMSprop(rate, 0.8, 0.5),
+    "ftrl": lambda rate: keras.optimizers.Ftrl(rate, l1_regularization_strength=0.1, l2_regularization_strength=0.2),
 }
 
 
 @pytest.mark.parametrize("scheduled", [False, True])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_matches_keras_over_twenty_steps(name, scheduled):
-    cosine = keras.optimizers.schedules.CosineDecay(0.0, 12, warmup_target=0.01, warmup_steps=5)
+    # Keras's FTRL divides by the rate, so its schedule must stay above zero.
+    warmup, decay = (0, 30) if name == "ftrl" else (5, 12)
+    cosine = keras.optimizers.schedules.CosineDecay(0.0, decay, warmup_target=0.01, warmup_steps=warmup)
     ours = from_keras(OPTIMIZERS[name](0.01), rate_given=False)
     reference = OPTIMIZERS[name](cosine) if scheduled else OPTIMIZERS[name](0.01)
-    rig = Rig(SIZE, optimizer=ours, schedule=Schedule(5, 12) if scheduled else Schedule())
+    rig = Rig(SIZE, optimizer=ours, schedule=Schedule(warmup, decay) if scheduled else Schedule())
     random, local = np.random.default_rng(0), to_keras(ours)
     rig.w[:] = random.standard_normal(SIZE)
     expected, on_worker = keras.Variable(rig.w.copy()), keras.Variable(rig.w.copy())

@@ -35,7 +35,7 @@ def test_retried_upload_is_applied_once_even_across_a_restore():
 
 def test_published_weights_never_change():
     rig = Rig()
-    before = rig.store.weights
+    before = rig.store.shard.weights
     rig.upload(rig.join("a"))
     assert (before.arrays[0], before.version.step, rig.w) == (0, 0, -1)
 

@@ -10,21 +10,22 @@ import tensorflow as tf
 
 import idl
 from psserver.data.dataset import Dataset
+from psserver.data.samples import Samples
 from psserver.job import Job
-from psserver.keras import optimizers
+from psserver.keras import definition, optimizers, roles
 from psserver.keras.model import Model
-from psserver.layout import Array
+from psserver.layout import Array, Rows
 from psserver.store.optimizers import Optimizer
 
 Batch = tuple[Array, Array]
 
 
-class Trainer(Model):
+class KerasTrainer(Model):
     def __init__(self, job: Job, data: Dataset, optimizer: Optimizer) -> None:
         # The weights come from the ps. Dropout must differ between workers, and between one's lives.
         keras.utils.set_random_seed(secrets.randbits(31))
         self._optimizer = optimizers.to_keras(optimizer) if job.local_steps != 1 else None
-        super().__init__(job, data)
+        super().__init__(str(job.model), *definition.for_job(job, data))
         if self._optimizer is not None:
             self._optimizer.build(list(self._with_role(idl.Role.TRAINABLE).values()))
 
@@ -32,27 +33,26 @@ class Trainer(Model):
         return {p: weight for p, weight in enumerate(self.keras.weights) if self.layout[p].role == role}
 
     def trace(self) -> None:
-        targets = self.targets(self.data.train.y[:1])
-        signature = [self.input_spec, tf.TensorSpec((None, *targets.shape[1:]), targets.dtype)]
-        step = self._gradient_step if self._optimizer is None else self._local_step
-        self._step = tf.function(step, input_signature=signature)
+        self._step = self.compiled(self._gradient_step if self._optimizer is None else self._local_step, labelled=True)
 
     def warm_up(self) -> None:
         """Trace and run once before any lease is held. The first download undoes its effect."""
-        train = self.data.train
         with self.blamed("in a training step"):
-            function = self._step.get_concrete_function()
             if self._optimizer is None:
-                function(*map(tf.convert_to_tensor, self.batch(train.x[:2], train.y[:2])))
+                self._step(*self.batch(self.data.train[:2]))
+            elif not tf.config.functions_run_eagerly():
+                self._step.get_concrete_function()  # running it would move the optimizer's slots
 
-    def batch(self, x: Array, labels: Array) -> Batch:
-        return self.inputs(x), self.targets(labels)
+    def batch(self, samples: Samples) -> Batch:
+        return self.inputs(samples.x), self.targets(samples.y)
+
+    def rows(self, batches: Sequence[Batch]) -> Rows:
+        return {}
 
     def _loss_and_gradients(self, x: Any, y: Any) -> tuple[Any, dict[int, Any]]:
         trainable = {p: weight.value for p, weight in self._with_role(idl.Role.TRAINABLE).items()}
         with tf.GradientTape() as tape:
-            # compute_loss adds the regularisers.
-            loss = self.keras.compute_loss(x, y, self.keras(x, training=True))
+            loss = self.loss(x, y, self.keras(x, training=True), training=True)
         gradients = tape.gradient(loss, trainable)
         # An embedding's gradient repeats indices; making it dense sums them.
         return loss, {p: tf.convert_to_tensor(g) for p, g in gradients.items() if g is not None}
@@ -69,26 +69,19 @@ class Trainer(Model):
         return loss
 
     def train(self, weights: Sequence[Array], batches: Sequence[Batch], rate: float) -> tuple[float, dict[int, Array]]:
-        """The mean loss, and what to upload: a gradient or, with local steps, a delta."""
         with self.blamed("in a training step"):
             self.load(weights)
             if self._optimizer is None:
                 loss, tensors = self._step(*batches[0])
                 arrays = {position: np.asarray(tensor) for position, tensor in tensors.items()}
             else:
-                self._optimizer.learning_rate = rate
+                self._optimizer.learning_rate = max(rate, 1e-12)  # FTRL divides by it
                 loss = np.mean([self._step(*batch) for batch in batches])
                 arrays = self._changes(weights)
-        for position, tensor in enumerate(self.layout):
-            if tensor.role == idl.Role.AVERAGED:
-                # Undo the blend with this worker's stale copy; the ps blends with the current one.
-                keep = (1 - tensor.blend) ** len(batches)
-                seen = (arrays[position] - keep * weights[position].astype(np.float64)) / (1 - keep)
-                arrays[position] = np.asarray(seen, tensor.dtype)
-        return float(loss), arrays
+        return float(loss), arrays | roles.unblended(self.layout, weights, arrays, len(batches))
 
     def _changes(self, before: Sequence[Array]) -> dict[int, Array]:
-        arrays = {p: array for p, array in enumerate(self.read()) if self.layout[p].role != idl.Role.FROZEN}
+        arrays = {p: array for p, array in enumerate(self.weights.read()) if self.layout[p].role != idl.Role.FROZEN}
         for position, array in arrays.items():
             if self.layout[position].role == idl.Role.TRAINABLE:
                 array -= before[position]

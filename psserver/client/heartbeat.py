@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 import idl
+from psserver.client.connection import Connection
 from psserver.client.session import Session
 from psserver.errors import PSError
 
@@ -13,11 +14,14 @@ from psserver.errors import PSError
 def beating(session: Session, report: Callable[[], idl.Report], timeout: float) -> Iterator[None]:
     channel, stopped = session.open_channel(), threading.Event()
 
+    def call(connection: Connection) -> None:
+        connection.call("heartbeat", session=session.id, report=report(), spans=session.stopwatch.take_spans())
+
     def beat() -> None:
         while True:
             # The training loop meets the same trouble, and is the one to report it.
             with contextlib.suppress(PSError):
-                channel.run(lambda c: c.call("heartbeat", session=session.id, report=report()), patience=0)
+                channel.run(call, patience=0)
             if stopped.wait(min(1.0, timeout / 5)):
                 return
 

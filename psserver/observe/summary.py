@@ -1,22 +1,32 @@
 """What a job leaves to read: summary.json, the closing tables, and advice if workers waited."""
 
-from pathlib import Path
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import idl
-from psserver import stopwatch
+from psserver import places, stopwatch
 from psserver.client.status import Status
 from psserver.description import Description
-from psserver.job import Job
+from psserver.job import SPARSE_MODEL, Job
+from psserver.observe.diagnosis import TOO_MUCH_WAITING
 
-_TOO_MUCH_WAITING = 0.2
+FILE = "summary.json"
 
 
 def document(status: idl.Status, description: Description, scores: dict[str, float | None]) -> dict[str, Any]:
     fields = Status.of(status).as_json()
-    del fields["state"]
-    settings = {"job": description.job.given(), "optimizer": vars(description.optimizer)}
-    return {**scores, **fields, "advice": advice(status, description.job), **settings}
+    settings = {
+        "job": description.job.given(),
+        "optimizer": vars(description.optimizer),
+        "classes": description.classes,
+    }
+    return {**scores, **fields, "advice": advice(status, description.job, fields["bottleneck"]), **settings}
+
+
+def read(folder: str) -> dict[str, Any]:
+    with places.at(folder).reading(FILE) as path:
+        return dict(json.loads(path.read_bytes()))
 
 
 def tables(status: idl.Status) -> str:
@@ -28,36 +38,41 @@ def tables(status: idl.Status) -> str:
     return "\n".join([*workers, stopwatch.table("ps", status.stopwatch)])
 
 
-def closing_lines(summary: dict[str, Any], folder: Path) -> list[str]:
+def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
     samples, seconds = summary["samples_applied"], summary["train_seconds"]
     rate = f" ({samples / seconds:,.0f} samples/s)" if seconds else ""
-    scores = [
-        f"{name.replace('_', ' ')} {summary[name]:.4f}"
-        for name in ("test_accuracy", "test_loss")
-        if summary[name] is not None
-    ]
+    best = summary["best"]
+    better = best and best["step"] != summary["version"]["step"]
     lines = [
         f"applied {samples:,} samples in {seconds:.1f} s{rate}, mean staleness {summary['mean_staleness']:.1f}",
         summary["advice"],
+        better and f"best.keras is from after epoch {best['epoch']}, at test loss {best['test_loss']:.4f}",
         f"wrote model.keras and summary.json to {folder}",
-        ", ".join(scores),
+        scores_text(summary),
     ]
     return [line for line in lines if line]
 
 
-def advice(status: idl.Status, job: Job) -> str | None:
+def scores_text(scores: Mapping[str, Any]) -> str:
+    named = sorted((name, value) for name, value in scores.items() if name.startswith("test_") and value is not None)
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in named)
+
+
+def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str | None:
     seconds = dict.fromkeys(("data", "compute", "wait", "encode", "decode", "upload", "download"), 0.0)
     for worker in status.workers:
         for phase, timing in worker.report.stopwatch.items() if worker.report else ():
             if phase in seconds:
                 seconds[phase] += timing.total
     working = seconds["data"] + seconds["compute"]
-    if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= _TOO_MUCH_WAITING:
+    if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= TOO_MUCH_WAITING:
         return None
-    return f"workers waited for {share:.0%} of their time; try {_remedy(job, seconds)}"
+    return f"workers waited for {share:.0%} of their time; try {_remedy(job, seconds, bottleneck)}"
 
 
-def _remedy(job: Job, seconds: dict[str, float]) -> str:
+def _remedy(job: Job, seconds: dict[str, float], bottleneck: str | None) -> str:
+    if job.model == SPARSE_MODEL:
+        return f"--batch-size {4 * (job.batch_size or 1)}, since each batch of the sparse model waits for its rows"
     if job.mode == "sync":
         return "--mode bounded, in which fast workers do not wait for slow ones"
     if job.blocking:
@@ -65,7 +80,7 @@ def _remedy(job: Job, seconds: dict[str, float]) -> str:
     if job.prefetch == "off":
         return "--prefetch timed, so that downloads overlap the step"
     transfer, coding = seconds["upload"] + seconds["download"], seconds["encode"] + seconds["decode"]
-    if job.codec != "topk" and transfer > 4 * max(coding, seconds["compute"] / 4):
+    if job.codec != "topk" and bottleneck != "ps" and transfer > 4 * max(coding, seconds["compute"] / 4):
         return "--codec topk, which sends far fewer bytes"
     if job.codec != "raw" and coding > max(transfer / 4, seconds["compute"] / 10):
         return "--codec raw, since compressing costs more than it saves on this link"

@@ -1,0 +1,55 @@
+"""`psctl status`."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+
+from psserver.cli.queries import open_channel
+from psserver.client.status import Status
+from psserver.observe import figures, text
+
+_CLEAR = "\x1b[H\x1b[J"
+_SECOND_LINE = ("updates", "refused", "last checkpoint", "checkpoint age")
+
+
+def status(args: argparse.Namespace) -> None:
+    """With --watch, until the job is over or Ctrl-C."""
+    with open_channel(args) as channel, contextlib.suppress(*[KeyboardInterrupt] if args.watch else []):
+        while True:
+            now = Status.of(channel.call("get_global_status"))
+            if args.json:
+                print(json.dumps(now.as_json(), indent=None if args.watch else 2), flush=True)
+            elif args.watch:
+                print(_CLEAR + status_text(now) if sys.stdout.isatty() else status_text(now) + "\n", flush=True)
+            else:
+                print(status_text(now))
+            if not args.watch or now.state not in ("training", "serving"):
+                return
+            # Asking more often than showing, so that the end is seen before a ps that exits has gone.
+            due = time.monotonic() + args.watch
+            while time.monotonic() < due and Status.of(channel.call("get_global_status")).state == now.state:
+                time.sleep(min(0.1, args.watch))
+
+
+def status_text(now: Status) -> str:
+    shown = [(name in _SECOND_LINE, f"{name} {value}") for name, value in figures.headline(now.as_json()).items()]
+    lines = [
+        ", ".join([f"{now.state} at step {now.version.step:,}", *(figure for second, figure in shown if not second)]),
+        ", ".join(figure for second, figure in shown if second),
+    ]
+    if now.workers:
+        lines += ["", text.table(figures.HEADER, figures.rows(now.workers), left=3)]
+    if now.shards:
+        rows = [
+            [
+                f"ps {index}",
+                shard["address"] or "not attached",
+                text.size(shard["bytes_up"]),
+                text.size(shard["bytes_down"]),
+            ]
+            for index, shard in enumerate(now.shards)
+        ]
+        lines += ["", text.table(("shard", "address", "up", "down"), rows, left=2)]
+    return "\n".join([*lines, *([""] if now.diagnosis else []), *now.diagnosis])

@@ -1,0 +1,69 @@
+"""An upload on its way from arrays to messages: clipped, cut into slices and encoded. One thread at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import idl
+from psserver.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
+from psserver.sharding import Sharding
+from psserver.store.optimizers import Optimizer
+from psserver.wire import blobs, rows
+from psserver.wire.feedback import Residuals, UploadEncoder
+
+
+class Outgoing(NamedTuple):
+    """An upload before it is encoded. Its arrays must not change until it is answered."""
+
+    arrays: Mapping[int, Array]
+    kind: int = idl.Kind.GRADIENT
+    base: Version | None = None
+    samples: int = 1
+    steps: int = 1
+    scale: float = 1.0
+    loss: float | None = None
+    lease: idl.Lease | None = None
+    want_leases: int = 0
+    rows: Rows = NO_ROWS
+
+
+class Packed(NamedTuple):
+    uploads: list[tuple[idl.Upload, Sequence[idl.Piece]]]  # for each shard, with the pieces to stage
+    residuals: list[Residuals]
+
+
+class Packer:
+    """For one number of shards: what lossy uploads still owe is kept by slice."""
+
+    def __init__(self, layout: Layout, codec: int, sharding: Sharding | None) -> None:
+        self._layout, self._sharding = layout, sharding
+        self._encoders = [UploadEncoder(codec) for _ in range(sharding.count if sharding else 1)]
+
+    def pack(self, outgoing: Outgoing, sequence: int, optimizer: Optimizer) -> Packed:
+        layout, sharding, arrays = self._layout, self._sharding, outgoing.arrays
+        if outgoing.kind == idl.Kind.GRADIENT and optimizer.clips:
+            trained = {p: array for p, array in arrays.items() if layout[p].role == idl.Role.TRAINABLE}
+            arrays = {**arrays, **optimizer.clipped(trained)}
+        if sharding is None:
+            slices = [(layout.narrowed(outgoing.rows), arrays, outgoing.rows)]
+        else:
+            for position, values in arrays.items():  # or the sound slices would wait on their shards in vain
+                check_values(layout[position], values, outgoing.kind)
+            slices = []
+            for index, own in enumerate(sharding.layouts):
+                ids = sharding.rows(outgoing.rows, index)
+                cut = {p: sharding.slice(p, values, index, outgoing.rows) for p, values in arrays.items()}
+                slices.append((own.narrowed(ids), cut, ids))
+        packed = Packed([], [])
+        for encoder, (own, sent, ids) in zip(self._encoders, slices, strict=True):
+            encoded, residuals = encoder.encode(own, sent, outgoing.kind)
+            blob, staged = blobs.pack(encoded, reply=False)
+            fields: dict[str, Any] = outgoing._asdict()
+            fields.update(base=outgoing.base and outgoing.base.message(), rows=rows.pack(ids))
+            del fields["arrays"]
+            packed.uploads.append((idl.Upload(sequence=sequence, blob=blob, **fields), staged))
+            packed.residuals.append(residuals)
+        return packed
+
+    def commit(self, packed: Packed) -> None:
+        for encoder, residuals in zip(self._encoders, packed.residuals, strict=True):
+            encoder.commit(residuals)

@@ -1,0 +1,57 @@
+"""Keeps the copies of a script in step: one that ran on alone would unlearn the data of the others."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import idl
+from psserver.client.channel import Channel
+from psserver.errors import PSError
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 0.1
+
+
+class Peers:
+    def __init__(self, channel: Channel, copies: int | None, patience: float) -> None:
+        """Made before this copy joins. Without `copies`, nobody waits."""
+        self._channel, self._copies, self._patience = channel, copies, patience
+        self._gone_before = {worker.name for worker in self._all() if worker.state != "active"}
+        self.active = 1
+
+    def _all(self) -> list[idl.WorkerStatus]:
+        workers = [worker for worker in self._channel.call("get_global_status").workers if worker.device]
+        self.active = max(1, sum(worker.state == "active" for worker in workers))
+        return workers
+
+    def _await(self, done: Callable[[list[idl.WorkerStatus]], bool]) -> bool:
+        """False once nobody has made progress for too long."""
+        progress, deadline, pause = None, 0.0, 0.001
+        while not done(workers := self._all()):
+            if (now := sum(worker.totals.updates_applied + 1 for worker in workers)) != progress:
+                progress, deadline = now, time.monotonic() + self._patience
+            elif time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+        return True
+
+    def await_start(self) -> None:
+        copies = self._copies or 0
+        if not self._await(
+            lambda workers: sum(w.state == "active" or w.name not in self._gone_before for w in workers) >= copies
+        ):
+            raise PSError(f"only {self.active} of {copies} copies have joined after {self._patience:g} s")
+
+    def keep_pace(self, uploads: int) -> None:
+        """Until no active copy is more than one upload behind."""
+        self._await_others(lambda worker: worker.totals.updates_applied >= uploads - 1)
+
+    def await_end(self) -> None:
+        """After this copy has left."""
+        self._await_others(lambda _: False)
+
+    def _await_others(self, ready: Callable[[idl.WorkerStatus], bool]) -> None:
+        if not self._await(lambda workers: not self._copies or all(w.state != "active" or ready(w) for w in workers)):
+            log.warning("another copy has made no upload for %g s; going on without it", self._patience)
+            self._copies = None

@@ -1,0 +1,113 @@
+"""From a `--model` value to a compiled Keras model, with the checks that it can be trained here."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import xxhash
+
+from psserver import usercode
+from psserver.data.dataset import Dataset
+from psserver.errors import InputError, first_line
+from psserver.job import BUILT_IN_MODELS, Job
+from psserver.keras import builtin, roles
+
+_REGRESSION_LOSSES = ("mean_", "huber", "log_cosh", "poisson")
+
+
+def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
+    """The model, and the data as its loss needs it: whole numbers may be classes, or values to regress on."""
+    assert job.model is not None
+    if job.model in BUILT_IN_MODELS:
+        return builtin.build(job.model, data), data
+    model = from_file(job.model, data.input_shape, data.outputs)
+    if not data.classes and loss_name(model).startswith("sparse_categorical"):
+        raise InputError(data.why_no_classes or f"{job.model} has a loss for classes, but --task is regression")
+    if job.task is None and data.classes_are_numbers and _regresses(model, data):
+        data = data.for_regression(str(job.data))
+        keras.utils.set_random_seed(job.seed)  # the same first weights as with --task regression
+        model = from_file(job.model, data.input_shape, data.outputs)
+    return model, data
+
+
+def _regresses(model: Any, data: Dataset) -> bool:
+    last = model.layers[-1] if model.layers else None
+    if loss_name(model).startswith(_REGRESSION_LOSSES):
+        return not isinstance(last, keras.layers.Softmax) and _activation(last) not in ("softmax", "sigmoid")
+    return getattr(last, "units", None) == 1 and len(data.classes) > 2
+
+
+def from_file(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
+    model = load(name) if name.lower().endswith(".keras") else usercode.call(name, input_shape, outputs)
+    if not isinstance(model, keras.Model):
+        raise InputError(f"{name} gave {type(model).__name__}, expected a compiled Keras model")
+    if getattr(model, "loss", None) is None and type(model).compute_loss is keras.Model.compute_loss:
+        raise InputError(f"{name} has no loss; call compile() on it")
+    for step in ("train_step", "test_step"):
+        if getattr(type(model), step) is not getattr(keras.Model, step):
+            raise InputError(f"{name} overrides {step}, which cannot be honoured; override compute_loss instead")
+    if not model.built:
+        try:
+            model(np.zeros((1, *input_shape), np.float32))
+        except Exception as error:
+            raise InputError(f"{name} cannot take samples of shape {input_shape}: {usercode.explain(error)}") from None
+    if max(len(getattr(model, side, None) or ()) for side in ("inputs", "outputs")) > 1:
+        raise InputError(f"{name} has several inputs or outputs, expected one of each")
+    for weight in model.trainable_weights:
+        if weight.constraint is not None:
+            raise InputError(f"{name} has a constraint on {weight.path}, which the ps cannot honour; remove it")
+    return model
+
+
+def load(path: str, *, compiled: bool = True) -> Any:
+    if not Path(path).is_file():
+        raise InputError(f"no model file at {path}")
+    try:
+        return keras.saving.load_model(path, compile=compiled)
+    except Exception as error:
+        remedy = "for custom layers, load it in a function and use --model FILE.py:FUNCTION"
+        raise InputError(f"cannot load {path}: {first_line(error)} ({remedy})") from None
+
+
+def loss_name(model: Any) -> str:
+    """The same for "mse", its function and its class."""
+    loss = getattr(model, "loss", None)
+    loss = loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss
+    if isinstance(loss, str):
+        try:
+            loss = keras.losses.get(loss)
+        except ValueError:
+            raise InputError(f"Keras knows no loss {loss!r}") from None
+    function = getattr(loss, "fn", loss)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def signature(model: Any) -> str:
+    """Tells apart models whose weights have the same shapes."""
+    parts = [f"{type(layer).__name__}:{_activation(layer)}" for layer in roles.all_layers(model)]
+    return xxhash.xxh3_64_hexdigest(" ".join([*parts, loss_name(model)]).encode())
+
+
+def _activation(layer: Any) -> str:
+    return str(getattr(getattr(layer, "activation", None), "__name__", ""))
+
+
+def architecture(model: Any) -> str | None:
+    """The model without its weights, as JSON, if Keras's own parts are all that it needs. It holds no code."""
+    parts = roles.all_layers(model)
+    if any(type(p) is keras.layers.Lambda or not type(p).__module__.startswith("keras.") for p in parts):
+        return None
+    try:
+        text: str = model.to_json()
+    except Exception:  # whatever a user's loss or metric raises
+        return None
+    return None if '"__lambda__"' in text else text
+
+
+def from_architecture(text: str | None) -> Any:
+    """None if there is none, or if it names a loss or metric of the user's own."""
+    try:
+        return text and keras.models.model_from_json(text)
+    except (TypeError, ValueError):
+        return None

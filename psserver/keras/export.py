@@ -1,0 +1,57 @@
+"""A model in the formats that others load, each with its class names, and first weights from such a file."""
+
+import contextlib
+import json
+import warnings
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from psserver import usercode
+from psserver.errors import InputError, first_line
+from psserver.keras import roles
+from psserver.layout import Array
+
+CLASSES_FILE = "classes.json"
+
+
+def to_keras(network: Any, classes: Sequence[str], path: Path) -> None:
+    try:
+        if getattr(network, "optimizer", None) is not None and not network.optimizer.built:
+            network.optimizer.build(network.trainable_variables)  # or every load warns of its missing slots
+        network.save(path)
+    except OSError:
+        raise
+    except Exception as error:
+        raise InputError(f"Keras cannot save the model: {usercode.explain(error)}") from None
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(CLASSES_FILE, json.dumps(list(classes)))
+
+
+def to_saved_model(network: Any, classes: Sequence[str], input_shape: tuple[int, ...], path: Path) -> None:
+    declared = (getattr(network, "inputs", None) or [None])[0]
+    shape, dtype = ((None, *input_shape), "float32") if declared is None else (declared.shape, declared.dtype)
+    with contextlib.redirect_stdout(None):
+        network.export(str(path), format="tf_saved_model", input_signature=[tf.TensorSpec(shape, dtype)], verbose=False)
+    (path / "assets.extra").mkdir(exist_ok=True)
+    (path / "assets.extra" / CLASSES_FILE).write_text(json.dumps(list(classes)))
+
+
+def weights_in(path: Path, like: Any) -> list[Array]:
+    """Those of a .keras file, whose custom layers are taken from the model that it is `like`."""
+    classes = {type(layer).__name__: type(layer) for layer in roles.all_layers(like)}
+    try:
+        try:
+            saved = keras.saving.load_model(path, classes, compile=False)
+        except (TypeError, ValueError, NotImplementedError):  # a Lambda, or a layer with no get_config
+            saved = like
+            with warnings.catch_warnings(action="ignore"):  # about the optimizer's slots
+                saved.load_weights(path)
+    except Exception as error:
+        raise InputError(f"{path.name} does not hold this model's weights: {first_line(error)}") from None
+    return [np.array(weight) for weight in saved.weights]

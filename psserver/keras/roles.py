@@ -1,0 +1,58 @@
+"""A Keras model's weights as a layout, with any backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+import idl
+from psserver import limits
+from psserver.layout import Array, Layout, Tensor
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())  # Keras has no public walk into the layers of a custom layer
+
+
+def layout_of(model: Any, *, first_is_table: bool = False) -> Layout:
+    """Of `weights`, not `variables`: seeds and metrics are each process's own."""
+    frozen: set[int] = set()
+    blends: dict[int, float] = {}
+    for layer in all_layers(model):
+        if not layer.trainable or isinstance(layer, keras.layers.Normalization):
+            frozen |= {id(weight) for weight in layer.weights}
+        elif isinstance(layer, keras.layers.BatchNormalization) and layer.built:
+            blends |= dict.fromkeys((id(layer.moving_mean), id(layer.moving_variance)), 1 - layer.momentum)
+    trainable = {id(weight) for weight in model.trainable_weights}
+    tensors = []
+    for position, weight in enumerate(model.weights):
+        role, blend = idl.Role.AVERAGED, blends.get(id(weight), 1.0)
+        if not weight.dtype.startswith(("float", "bfloat")):
+            role = idl.Role.FROZEN
+        elif id(weight) in trainable:
+            role = idl.Role.TRAINABLE
+        elif id(weight) in frozen or not blend:
+            role = idl.Role.FROZEN
+        # Not its path, whose numbers depend on what else the process has built.
+        name = f"{position}:{weight.name}"[: limits.NAME_CHARACTERS]
+        tensors.append(Tensor(name, tuple(weight.shape), weight.dtype, role, blend, first_is_table and not position))
+    return Layout(tensors)
+
+
+def adopt_statistics(model: Any) -> None:
+    """`Normalization` ignores new weights until it is told of them."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
+def unblended(layout: Layout, before: Sequence[Array], after: Mapping[int, Array], steps: int) -> dict[int, Array]:
+    """The statistics that these steps saw, without this worker's stale copy. The ps blends them into its own."""
+    seen = {}
+    for position, tensor in enumerate(layout):
+        if tensor.role == idl.Role.AVERAGED:
+            keep = (1 - tensor.blend) ** steps
+            values = (after[position] - keep * before[position].astype(np.float64)) / (1 - keep)
+            seen[position] = np.asarray(values, tensor.dtype)
+    return seen

@@ -1,0 +1,168 @@
+"""A whole job: ps 0 as a child process, the other daemons through an engine, each started again if it crashes."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from psserver import addresses, places, remote, security
+from psserver.client.channel import Channel, Target
+from psserver.errors import InputError, PSError, first_line
+from psserver.job import new_run_folder
+from psserver.launch import node
+from psserver.launch.engine import Engine, Plan, Running
+from psserver.launch.node import Order
+from psserver.spec import ClusterSpec
+
+_PS_GRACE_SECONDS, _GRACE_SECONDS = 120.0, 5.0
+_ANY = ("0.0.0.0", "::")
+
+
+def local_folder(plan: Plan) -> Path:
+    """For logs, and for what other commands need while the job runs."""
+    return new_run_folder() if remote.is_url(plan.job.out) else Path(str(plan.job.out))
+
+
+class _Daemon:
+    def __init__(self, name: str, start: Callable[[int], Running]) -> None:
+        self.name, self.restarts, self._start = name, 0, start
+        self.running = start(0)
+
+    def restart(self) -> None:
+        self.restarts += 1
+        self.running = self._start(self.restarts)
+
+
+class Cluster:
+    def __init__(self, plan: Plan, engine: Engine, say: Callable[[str], None]) -> None:
+        host = engine.host if plan.bind in (None, *_ANY) else str(plan.bind).strip("[]")
+        self.address = addresses.free_address(host)
+        self.spec = ClusterSpec((self.address,))
+        given = plan.token_file and security.find_token(dataclasses.replace(self.spec, token_file=plan.token_file))
+        self.token = given or secrets.token_hex()
+        self._plan, self._engine, self._say, self._folder = plan, engine, say, local_folder(plan)
+        self._servers: list[_Daemon] = []
+        self._workers: list[_Daemon] = []
+        self._published = False
+
+    def __enter__(self) -> Self:
+        plan, logs = self._plan, self._folder / "logs"
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot use {self._folder} for --out: {first_line(error)}") from None
+        spec = [f"--cluster-spec={self.address}"]
+        server = [*spec, f"--servers={plan.servers}", "--exit-when-done"]
+        own = [
+            f"{flag}={value}"
+            for flag, value in (("--http-port", plan.http_port), ("--bind", plan.bind))
+            if value is not None
+        ]
+        leader = Order("ps", 0, [*server, *own, *plan.job.as_flags()], self.token)
+        # The ps is watched from here, so a worker may wait for as long as it takes to load.
+        flags = [*spec, f"--device={plan.device}", "--connect-timeout=86400"]
+        sources = {flag: value for flag, value in plan.job.given().items() if flag in ("model", "data")}
+        worker = Order("worker", 0, flags, self.token, sources, threads=plan.worker.cpus)
+        worker = node.with_files(worker) if self._engine.remote else worker
+
+        def placed(order: Order) -> _Daemon:
+            return _Daemon(order.name, lambda life: self._engine.start(order, logs / f"{order.name}.log", life))
+
+        try:
+            self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._relay)))
+            for index in range(1, plan.servers):  # before the workers, which could take all of an engine's room
+                self._servers.append(placed(Order("ps", index, server, self.token)))
+            for index in range(plan.workers):
+                self._workers.append(placed(worker._replace(index=index)))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _relay(self, line: str) -> None:
+        self._say(line)
+        if not self._published and " listening on " in line and line.endswith(f":{self.address.port}"):
+            self._publish_spec()  # only now is it certain that no other job is using the folder
+
+    def _publish_spec(self) -> None:
+        """For `psctl status` and the like, from another terminal."""
+        self._published = True
+        token_file, spec_file = self._folder / "token", self._folder / "cluster.json"
+        token_file.unlink(missing_ok=True)
+        token_file.touch(0o600)
+        token_file.write_text(self.token + "\n")
+        spec_file.write_text(json.dumps({"ps": [str(self.address)], "token_file": token_file.name}) + "\n")
+        self._say(f"to look inside: psctl status --cluster-spec {spec_file}")
+        if self._plan.http_port is not None:
+            self._say(f"the token is in {token_file}")
+
+    def supervise(self, seconds: float) -> bool:
+        """Watch for this long. False once ps 0 has ended by itself."""
+        leader, *others = *self._servers, *self._workers
+        status = leader.running.poll(seconds)
+        if status == 0:
+            return False
+        if status is not None:
+            self._recover(leader, status, retry=self._published)
+        for daemon in others:
+            if ended := daemon.running.poll():
+                self._recover(daemon, ended, retry=True)
+            elif ended == 0 and status is not None:  # it was told that the job is over, but the checkpoint may be older
+                daemon.restart()
+        return True
+
+    def _recover(self, daemon: _Daemon, status: int, *, retry: bool) -> None:
+        cause, limit = daemon.running.cause(), self._plan.max_restarts
+        if status == 2:
+            raise InputError(cause)
+        if status > 0 and not retry:
+            raise PSError(cause)
+        if daemon.restarts >= limit:
+            raise PSError(f"{daemon.name} failed {daemon.restarts + 1} time(s), last: {cause}")
+        self._say(f"{daemon.name} failed ({cause}); restart {daemon.restarts + 1} of {limit}")
+        daemon.restart()
+
+    def __exit__(self, *_: object) -> None:
+        """Workers go first, so that the last checkpoint has all their work. It needs the other shards."""
+        try:
+            if self._engine.remote and self._published:
+                with (
+                    contextlib.suppress(PSError),
+                    contextlib.closing(Channel(Target.of(self.spec, 0, self.token))) as ps,
+                ):
+                    ps.call("stop")
+            for group, grace in (
+                (self._workers, _GRACE_SECONDS),
+                (self._servers[:1], _PS_GRACE_SECONDS),
+                (self._servers[1:], _GRACE_SECONDS),
+            ):
+                deadline = time.monotonic() + grace
+                for daemon in group:
+                    daemon.running.terminate()
+                for daemon in group:
+                    daemon.running.poll(max(0, deadline - time.monotonic()))
+        finally:
+            for daemon in (*self._workers, *self._servers):
+                daemon.running.kill()
+            if self._published and not self._token_is_the_users():
+                (self._folder / "token").unlink(missing_ok=True)
+            if self._published:
+                (self._folder / "cluster.json").unlink(missing_ok=True)
+                self._send_logs()
+
+    def _token_is_the_users(self) -> bool:
+        return Path(self._plan.token_file or "").resolve() == (self._folder / "token").resolve()
+
+    def _send_logs(self) -> None:
+        if remote.is_url(out := str(self._plan.job.out)):
+            with contextlib.suppress(OSError, PSError):  # they then stay here
+                place = places.at(out)
+                for log in (self._folder / "logs").iterdir():
+                    with place.replacing(f"logs/{self._folder.name}/{log.name}") as target:
+                        shutil.copyfile(log, target)
+                shutil.rmtree(self._folder)

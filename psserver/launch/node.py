@@ -1,0 +1,138 @@
+"""Runs one daemon on whichever node an engine has chosen, with the token and the user's files that it was sent.
+
+As a program, it reads its order from the first line of standard input, and ends when that input does.
+"""
+
+import ast
+import base64
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from psserver import usercode
+from psserver.commands import ERROR_MARK
+from psserver.errors import InputError, first_line
+from psserver.job import is_code
+from psserver.launch.process import PS, WORKER, Process, python
+from psserver.security import TOKEN_VARIABLE
+
+_LOG_BYTES = 1 << 20
+
+
+class Order(NamedTuple):
+    role: str  # ps or worker
+    index: int  # type: ignore[assignment]
+    flags: list[str]
+    token: str
+    sources: dict[str, str] | None = None  # the values of flags that may name the user's own files
+    files: dict[str, dict[str, str]] | None = None  # by such a flag: relative paths, and their content in base64
+    threads: int | None = None
+    sharing: int | None = None  # workers that divide the node's cores
+
+    @property
+    def name(self) -> str:
+        return "ps" if (self.role, self.index) == ("ps", 0) else f"{self.role}-{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<order for {self.name}>"  # engines log their tasks' arguments
+
+
+class Outcome(NamedTuple):
+    status: int
+    cause: str
+    log: bytes = b""
+
+
+def with_files(order: Order) -> Order:
+    """For a node that may lack this machine's files. Data files are not sent: each node reads its own."""
+    files = {}
+    for flag, source in (order.sources or {}).items():
+        if usercode.is_function(source) or (flag == "model" and is_code(source)):
+            path = Path(source) if source.lower().endswith(".keras") else usercode.split(source)[0]
+            try:
+                found = _with_imports(path, path.parent, {})
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {first_line(error)}") from None
+            files[flag] = {
+                str(p.relative_to(path.parent)): base64.b64encode(data).decode() for p, data in found.items()
+            }
+    return order._replace(files=files)
+
+
+def _with_imports(path: Path, root: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
+    """A file, and the modules and packages beside it that it imports."""
+    if path not in found:
+        found[path] = path.read_bytes()
+        for name in _imported(found[path]) if path.suffix.lower() == ".py" else ():
+            for other in [*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py")]:
+                _with_imports(other, root, found)
+    return found
+
+
+def _imported(source: bytes) -> Iterator[str]:
+    with contextlib.suppress(SyntaxError, ValueError):  # running it will say what is wrong
+        for statement in ast.walk(ast.parse(source)):
+            if isinstance(statement, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in statement.names)
+            elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+                yield statement.module.partition(".")[0]
+
+
+def start(order: Order, log_file: Path, on_line: Callable[[str], None] = lambda _: None) -> Process:
+    environment = {TOKEN_VARIABLE: order.token}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if order.role == "worker" and (threads := order.threads or (order.sharing and max(1, cores // order.sharing))):
+        shares = {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": 1, "OMP_NUM_THREADS": threads}
+        environment |= {name: os.environ.get(name, str(value)) for name, value in shares.items()}
+    flags = [
+        f"--index={order.index}",
+        *order.flags,
+        *(f"--{flag}={value}" for flag, value in (order.sources or {}).items()),
+    ]
+    return Process(python(PS if order.role == "ps" else WORKER, *flags), environment, log_file, on_line)
+
+
+def run(order: Order, on_line: Callable[[str], None] = lambda _: None, ended: threading.Event | None = None) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
+        sources, log_file = dict(order.sources or {}), Path(folder, "log")
+        for flag, files in (order.files or {}).items():
+            sources[flag] = str(Path(folder, flag, Path(sources[flag]).name))
+            for name, content in files.items():
+                Path(folder, flag, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, flag, name).write_bytes(base64.b64decode(content))
+        process = start(order._replace(sources=sources), log_file, on_line)
+        try:
+            while (status := process.poll(0.25)) is None:
+                if ended is not None and ended.is_set():
+                    ended.clear()
+                    process.terminate()
+        finally:
+            process.kill()
+        log = log_file.read_bytes()[-_LOG_BYTES:] if log_file.exists() else b""
+        return Outcome(status, process.cause().removesuffix(f" (see {log_file})"), log)
+
+
+def main() -> int:
+    line, ended = bytearray(), threading.Event()
+    while not line.endswith(b"\n") and (block := os.read(0, 1 << 16)):
+        line += block
+
+    def await_end() -> None:
+        os.read(0, 1)
+        ended.set()
+
+    threading.Thread(target=await_end, daemon=True).start()
+    outcome = run(Order(*json.loads(line)), lambda text: print(text, flush=True), ended)
+    if outcome.status:
+        print(f"node{ERROR_MARK}{outcome.cause}", flush=True)
+    return outcome.status if outcome.status >= 0 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

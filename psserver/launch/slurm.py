@@ -1,0 +1,146 @@
+"""`--engine slurm`: each daemon is a step of the current allocation. Outside one, the whole command is submitted."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from psserver import addresses
+from psserver.commands import ERROR_MARK
+from psserver.errors import InputError, PSError, first_line
+from psserver.launch.cluster import local_folder
+from psserver.launch.engine import Plan, Running
+from psserver.launch.node import Order
+from psserver.launch.process import Process, python
+
+_POLL_SECONDS = 0.5
+
+
+def in_allocation() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def _ask(*command: str) -> str:
+    if shutil.which(command[0]) is None:
+        raise InputError(f"--engine slurm needs Slurm's {command[0]} on the path")
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise PSError(f"{command[0]} failed: {' '.join(result.stderr.split())[:300]}")
+    return result.stdout
+
+
+def slots(nodes: list[str], tasks_per_node: str, count: int) -> list[str]:
+    """The node of each of `count` daemons: spread as far as the allocation allows, with neighbours side by side."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks_per_node)
+    tasks = [int(number) for number, repeats in runs for _ in range(int(repeats or 1))]
+    tasks = tasks if len(tasks) == len(nodes) else [1] * len(nodes)
+    rounds = [place for turn in range(max(tasks)) for place in range(len(nodes)) if turn < tasks[place]]
+    return [nodes[place] for place in sorted(rounds[index % len(rounds)] for index in range(count))]
+
+
+class Slurm:
+    remote = True
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._nodes = _ask("scontrol", "show", "hostnames").split()
+        self._workers = slots(self._nodes, os.environ.get("SLURM_TASKS_PER_NODE", ""), plan.workers)
+        # A node's name need not be a host name, and a machine's own name may be mapped to loopback.
+        other = next((name for name in self._nodes if name != os.environ.get("SLURMD_NODENAME")), self._nodes[0])
+        address = re.search(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", other))
+        self.host = plan.bind or addresses.own_towards(address[1] if address else other)
+
+    def start(self, order: Order, log_file: Path, life: int) -> Running:
+        first = self._nodes.index(self._workers[order.index]) if order.role == "worker" else order.index
+        place = self._nodes[(first + life) % len(self._nodes)]  # the last one may be down
+        srun = [
+            "srun",
+            "--quiet",
+            "--unbuffered",
+            "--overlap",
+            "--nodes=1",
+            "--ntasks=1",
+            f"--nodelist={place}",
+            "--export=ALL",
+        ]
+        srun += ["--cpu-bind=none", "--whole", f"--job-name={order.name}"]
+        order = order._replace(sharing=max(1, self._workers.count(place)))
+        # The order holds the token, which a command line or Slurm's record of the environment would show.
+        return Process([*srun, *python("psserver.launch.node")], {}, log_file, first_line=json.dumps(order))
+
+    def close(self) -> None:
+        pass
+
+
+def submit(plan: Plan, options: str, arguments: list[str]) -> None:
+    """Run `psctl` with these arguments as a batch job, showing its output until it ends."""
+    log_file = local_folder(plan) / "logs" / "slurm.log"
+    try:
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        log_file.write_bytes(b"")
+        extra = shlex.split(options)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot submit a job that logs to {log_file}: {first_line(error)}") from None
+    _ask("sbatch", "--version")
+    script = "exec " + shlex.join(python("psserver.cli.main", *arguments))
+    output = str(log_file).replace("%", "%%")
+    command = [
+        "sbatch",
+        "--wait",
+        "--parsable",
+        "--job-name=psserver",
+        *_request(plan),
+        *extra,
+        f"--output={output}",
+        f"--wrap={script}",
+    ]
+    # Its own session, so that Ctrl-C reaches only this process, which then cancels the job.
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as sbatch:
+        assert sbatch.stdout is not None and sbatch.stderr is not None
+        if not (job := sbatch.stdout.readline().strip().partition(";")[0]):
+            raise InputError(f"Slurm refused the job: {' '.join(sbatch.stderr.read().split())[:300]}")
+        print(f"submitted Slurm job {job}", flush=True)
+        try:
+            cause = _relay(sbatch, log_file)
+        except BaseException:
+            subprocess.run(["scancel", job], capture_output=True)
+            sbatch.kill()
+            raise
+    if sbatch.returncode:
+        cause = cause or f"Slurm job {job} ended with status {sbatch.returncode}; see {log_file}"
+        raise InputError(cause) if sbatch.returncode == 2 else PSError(cause)
+
+
+def _request(plan: Plan) -> list[str]:
+    """A task for each worker, and for each ps that is given resources. Slurm sizes all of a job's tasks alike."""
+    cpus, gpus, memory = (max(pair, key=lambda amount: amount or 0) for pair in zip(plan.worker, plan.ps, strict=True))
+    return [
+        f"--ntasks={plan.workers + plan.servers * any(plan.ps)}",
+        *([f"--cpus-per-task={cpus}"] if cpus else []),
+        *([f"--gpus-per-task={math.ceil(gpus)}"] if gpus else []),
+        *([f"--mem-per-cpu={math.ceil(memory / (cpus or 1))}M"] if memory else []),
+    ]
+
+
+def _relay(sbatch: "subprocess.Popen[str]", log_file: Path) -> str | None:
+    """The cause that the job gave for its failure, if any."""
+    cause, pending = None, ""
+    with log_file.open(errors="replace") as log:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                sbatch.wait(_POLL_SECONDS)
+            *lines, pending = (pending + log.read()).split("\n")
+            for line in lines:
+                if line.startswith(f"psctl{ERROR_MARK}"):
+                    cause = line.partition(ERROR_MARK)[2]
+                else:
+                    print(line, flush=True)
+            if sbatch.returncode is not None:
+                return cause

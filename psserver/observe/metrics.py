@@ -1,0 +1,77 @@
+"""The status as Prometheus metrics."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from psserver.client.status import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_COUNTERS = {
+    "samples_applied": "Samples in the weights",
+    "updates_applied": "Uploads in the weights",
+    "updates_refused": "Uploads that were too stale, or whose lease had expired",
+    "bytes_up": "Bytes sent to the ps",
+    "bytes_down": "Bytes sent by the ps",
+}
+_GAUGES = {
+    "samples_total": ("samples_planned", "Samples in the whole job"),
+    "samples_per_second": ("samples_per_second", "Over the last ten seconds"),
+    "loss": ("train_loss", "Mean of the last updates"),
+    "mean_staleness": ("mean_staleness", "Versions between an update's download and its upload"),
+    "prefetch_hit_rate": ("prefetch_hit_ratio", "Share of steps whose weights were there in time"),
+    "checkpoint_age": ("checkpoint_age_seconds", "Time since the last checkpoint"),
+}
+
+
+def render(status: Status) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Collector(status))
+    return generate_latest(registry)
+
+
+class _Collector(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield GaugeMetricFamily("psserver_step", "Step of the newest version", status.version.step)
+        for field, (name, text) in _GAUGES.items():
+            if (value := getattr(status, field)) is not None:
+                yield GaugeMetricFamily(f"psserver_{name}", text, value)
+        for field, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"psserver_{field}", text, getattr(status, field))
+            yield _family(
+                CounterMetricFamily,
+                f"worker_{field}",
+                text,
+                ["worker"],
+                [(w["name"], w[field]) for w in status.workers],
+            )
+        scores = [(name.removeprefix("test_"), value) for name, value in status.scores.items()]
+        yield _family(GaugeMetricFamily, "test_score", "Of the latest evaluation", ["score"], scores)
+        active = [(worker["name"], worker["state"] == "active") for worker in status.workers]
+        yield _family(GaugeMetricFamily, "worker_active", "Active sessions of this name", ["worker"], active)
+        own = [(phase, timing["total"]) for phase, timing in status.stopwatch.items()]
+        yield _family(CounterMetricFamily, "phase_seconds", "The ps's stopwatch", ["phase"], own)
+        theirs = [(w["name"], phase, t["total"]) for w in status.workers for phase, t in w["stopwatch"].items()]
+        yield _family(CounterMetricFamily, "worker_phase_seconds", "A worker's stopwatch", ["worker", "phase"], theirs)
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, text: str, labels: list[str], rows: Sequence[Any]
+) -> Metric:
+    """Rows are labels and then a value. A restarted worker has its old name, so equal labels are added up."""
+    sums: dict[tuple[str, ...], float] = defaultdict(float)
+    for *values, value in rows:
+        sums[tuple(values)] += value
+    family = kind(f"psserver_{name}", text, labels=labels)
+    for key, value in sums.items():
+        family.add_metric(key, value)
+    return family

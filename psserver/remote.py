@@ -1,0 +1,102 @@
+"""Stores that are named by a URL, through fsspec."""
+
+import contextlib
+import glob
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from psserver.errors import InputError, PSError, first_line
+
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "hdfs": "pyarrow", "http": "aiohttp", "https": "aiohttp", "gs": "gcsfs"}
+
+
+def is_url(name: str | None) -> bool:
+    return "://" in (name or "")
+
+
+def check_driver(url: str) -> None:
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    if urlsplit(url).password is not None:
+        # The URL goes into logs, checkpoints and the job's description.
+        raise InputError(f"the {scheme}:// URL holds a password; give credentials in the environment instead")
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else first_line(error)
+        raise InputError(f"{scheme}:// needs a driver: {remedy}") from None
+    except ValueError:
+        raise InputError(f"{url}: fsspec knows no store called {scheme}") from None
+
+
+def open_store(url: str) -> tuple[Any, str]:
+    """The file system, and the URL's path in it."""
+    import fsspec
+
+    check_driver(url)
+    with _reading(url):
+        store, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+    return store, path.rstrip("/")
+
+
+@contextlib.contextmanager
+def as_os_error() -> Iterator[None]:
+    """Each driver has exceptions of its own."""
+    try:
+        yield
+    except (OSError, PSError, MemoryError):
+        raise
+    except Exception as error:
+        raise OSError(first_line(error)) from None
+
+
+@contextlib.contextmanager
+def _reading(url: str) -> Iterator[None]:
+    try:
+        with as_os_error():
+            yield
+    except FileNotFoundError:
+        raise InputError(f"there is nothing at {url}") from None
+    except OSError as error:
+        raise InputError(f"cannot reach {url}: {first_line(error)}") from None
+
+
+@contextlib.contextmanager
+def local_copy(source: str) -> Iterator[str]:
+    """A path with the files that `source` names, for as long as the block runs. A local path is itself."""
+    if not is_url(source):
+        yield source
+        return
+    store, path = open_store(source)
+    with tempfile.TemporaryDirectory(prefix="psserver-") as temporary:
+        with _reading(source):
+            below, found = _listing(store, path, web=source.startswith("http"))
+            for name, relative in found.items():
+                if ".." in Path(relative).parts:
+                    raise InputError(f"{source} holds the name {relative!r}, which leads out of it")
+                Path(temporary, relative).parent.mkdir(parents=True, exist_ok=True)
+                store.get_file(name, str(Path(temporary, relative)))
+        try:
+            yield str(Path(temporary, below))
+        except InputError as error:
+            origin = source[: source.rfind(below)].rstrip("/") if below in source else source
+            raise InputError(str(error).replace(temporary, origin)) from None
+
+
+def _listing(store: Any, path: str, *, web: bool) -> tuple[str, dict[str, str]]:
+    """What the copy is called in its folder, and where in that folder each remote file goes."""
+    if web:
+        name = Path(urlsplit(path).path).name or "download"
+        return name, {path: name}
+    parts = path.split("/")
+    fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+    root = "/".join(parts[:fixed])
+    matches = store.glob(path) if glob.has_magic(path) else [path]
+    names = [name for match in matches for name in store.find(match) if not name.endswith("/")]
+    if not names:
+        raise FileNotFoundError(path)
+    return "/".join(parts[fixed:]), {name: name.removeprefix(root).lstrip("/") for name in names}

@@ -1,0 +1,109 @@
+"""What ps 0 knows of how its job is going: the status, the history and the timeline. It runs on the hub."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import idl
+from psserver.layout import Version
+from psserver.observe.history import History, Point
+from psserver.observe.timeline import Timeline
+from psserver.stopwatch import Stopwatch
+from psserver.store.coordinator import Coordinator
+
+_LISTED_WORKERS = 2000  # what one status message has room for
+_RECENT_TICKS = 40
+
+
+class _Reading(NamedTuple):
+    at: float
+    samples: int
+    updates: int
+    processor: float
+
+
+class Monitor:
+    def __init__(self, coordinator: Coordinator, history: History, *, timeline: bool) -> None:
+        self.history = history
+        self.stopwatch = Stopwatch(has_step=False)
+        self.timeline = Timeline() if timeline else None
+        self.shards: list[idl.ShardStatus] = []
+        self.checkpointed: Version | None = None
+        self.on_point: Callable[[Point], None] = lambda _: None
+        self._coordinator = coordinator
+        self._checkpointed_at = self._service_seconds = 0.0
+        self._step: int | None = None
+        self._readings: deque[_Reading] = deque(maxlen=_RECENT_TICKS)
+        self._traffic_before = (0, 0)
+        if timeline:
+            self.stopwatch.keep_spans()
+
+    def note_checkpoint(self, version: Version) -> None:
+        self.checkpointed, self._checkpointed_at = version, time.monotonic()
+
+    def take_spans(self, name: str, spans: idl.Spans | None) -> None:
+        if self.timeline is not None and spans is not None:
+            self.timeline.add(name, spans, time.monotonic())
+
+    def count_traffic(self, index: int, traffic: dict[str, idl.Totals]) -> None:
+        """Of another shard, by session."""
+        sessions = self._coordinator.sessions
+        for session, counted in traffic.items():
+            accounts: list[Any] = [self.shards[index], self._coordinator.totals]
+            for account in [*accounts, *([sessions[session].status.totals] if session in sessions else [])]:
+                account.bytes_up += min(max(0, counted.bytes_up), 1 << 40)
+                account.bytes_down += min(max(0, counted.bytes_down), 1 << 40)
+
+    def tick(self) -> None:
+        coordinator, totals = self._coordinator, self._coordinator.totals
+        if self._step is None:  # the first, which comes after any restore
+            self._traffic_before = totals.bytes_up, totals.bytes_down
+        moved, self._step = self._step not in (None, coordinator.version.step), coordinator.version.step
+        self.take_spans("ps 0", self.stopwatch.take_spans())
+        if moved or self._readings:
+            now = _Reading(time.monotonic(), totals.samples_applied, totals.updates_applied, time.process_time())
+            self._readings.append(now)
+            if updates := now.updates - self._readings[0].updates:
+                self._service_seconds = (now.processor - self._readings[0].processor) / updates
+        if moved:
+            point = self.position() | {"loss": coordinator.loss, "samples_per_second": self._rate()}
+            if self.history.add(point):
+                self.on_point(point)
+
+    def position(self) -> Point:
+        coordinator = self._coordinator
+        samples, step = coordinator.totals.samples_applied, coordinator.version.step
+        return {"seconds": round(coordinator.train_seconds, 3), "step": step, "samples": samples}
+
+    def _rate(self, *, lately: bool = True) -> float:
+        if lately and len(self._readings) > 1:
+            first, last = self._readings[0], self._readings[-1]
+            return (last.samples - first.samples) / (last.at - first.at)
+        seconds = self._coordinator.train_seconds
+        return self._coordinator.totals.samples_applied / seconds if seconds else 0.0
+
+    def status(self, state: int) -> idl.Status:
+        coordinator, totals = self._coordinator, self._coordinator.totals
+        sessions = sorted(coordinator.sessions.values(), key=lambda session: session.active)[-_LISTED_WORKERS:]
+        if self.shards:
+            own, *others = self.shards
+            own.bytes_up = totals.bytes_up - self._traffic_before[0] - sum(shard.bytes_up for shard in others)
+            own.bytes_down = totals.bytes_down - self._traffic_before[1] - sum(shard.bytes_down for shard in others)
+        return idl.Status(
+            version=coordinator.version.message(),
+            state=state,
+            totals=totals,
+            train_seconds=coordinator.train_seconds,
+            workers=sorted((session.status for session in sessions), key=lambda worker: worker.name),
+            stopwatch=self.stopwatch.timings(),
+            samples_total=None if coordinator.rules.plan is None else coordinator.rules.plan.total,
+            loss=coordinator.loss,
+            checkpoint=self.checkpointed and self.checkpointed.message(),
+            checkpoint_age=None if self.checkpointed is None else time.monotonic() - self._checkpointed_at,
+            samples_per_second=self._rate(lately=state in (idl.JobState.SERVING, idl.JobState.TRAINING)),
+            service_seconds=self._service_seconds,
+            staleness=coordinator.staleness,
+            scores=self.history.latest_scores,
+            shards=self.shards,
+        )

@@ -1,0 +1,18 @@
+"""What a ps-daemon's own flags decide, apart from the job."""
+
+from dataclasses import dataclass
+
+from psserver.security import Credentials
+from psserver.server.listener import Policy
+from psserver.spec import Address
+
+
+@dataclass(frozen=True)
+class Options:
+    address: Address  # as others reach it
+    index: int
+    shards: int
+    policy: Policy
+    credentials: Credentials
+    max_in_flight: int
+    exit_when_done: bool

@@ -1,0 +1,126 @@
+"""Training from a PySpark program: a whole job on its session, or a model on a DataFrame."""
+
+import argparse
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from psserver.cli import run as command
+from psserver.client.channel import Target
+from psserver.client.session import Session
+from psserver.data import spool
+from psserver.errors import InputError, PSError, first_line
+from psserver.job import NO_MODEL, Job
+from psserver.launch.cluster import Cluster
+from psserver.launch.engine import Local, Plan
+from psserver.launch.spark import Spark
+from psserver.launch.task import cause_in
+from psserver.layout import Array
+from psserver.wire import codecs
+
+__all__ = ["fit", "run"]
+
+_BLOCK_ROWS = 4096
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def run(flags: Sequence[object] = (), session: Any = None) -> dict[str, Any]:
+    """`psctl run --engine spark` with these flags, on `session` or else the current one. Gives the job's summary."""
+    parser = _Parser(prog="psserver.spark.run")
+    command.add_flags(parser)
+    args = parser.parse_args([*map(str, flags), "--engine=spark"])
+    plan = command.plan_from(args)
+    with contextlib.closing(Spark(plan, session, args.engine_address)) as engine:
+        return command.train(plan, engine)
+
+
+def fit(
+    frame: Any,
+    build: Callable[[], Any],
+    *,
+    features: str | Sequence[str] = "features",
+    label: str = "label",
+    workers: int = 2,
+    epochs: int = 1,
+    batch_size: int = 64,
+    local_steps: int = 4,
+    codec: str = "lossless",
+) -> Any:
+    """The compiled Keras model that `build` makes, trained on the rows of `frame`, which stay on the executors.
+
+    `features` is a column of vectors or arrays, or several numeric columns. Spark must have room for `workers` at once.
+    """
+    from psserver.keras import ParameterServer, roles
+
+    columns = [*([features] if isinstance(features, str) else features), label]
+    for name in (name for name in columns if name not in frame.columns):
+        raise InputError(f"the DataFrame has no column {name!r}; it has {', '.join(frame.columns[:20])}")
+    model = build()
+    if not getattr(model, "built", False) or not model.compiled:
+        raise InputError("`build` must give a compiled Keras model that has an Input layer")
+    with tempfile.TemporaryDirectory(prefix="psserver-") as out:
+        job = Job(model=NO_MODEL, out=out)
+        plan = Plan(job, 0, bind=Spark(Plan(job, 0), frame.sparkSession).host)
+        with Cluster(plan, Local(plan), lambda _: None) as cluster:
+            callback = partial(ParameterServer, cluster.spec, local_steps=local_steps, codec=codec, token=cluster.token)
+            callback(copies=workers)  # so that a bad argument is refused here
+            with contextlib.closing(
+                Session(Target.of(cluster.spec, 60, cluster.token), codecs.BY_NAME["raw"])
+            ) as session:
+                session.initialize(roles.layout_of(model), model.get_weights())
+                train = partial(_train, build, callback, {"epochs": epochs, "batch_size": batch_size})
+                parts = frame.select(*(frame[f"`{name}`"] for name in columns)).repartition(workers).rdd
+                try:
+                    rows = sum(parts.barrier().mapPartitions(train).collect())
+                except Exception as error:
+                    raise PSError(f"training on Spark failed: {cause_in(error)}") from error
+                if not rows:
+                    raise InputError("the DataFrame has no rows")
+                model.set_weights(list(session.download().values()))
+    roles.adopt_statistics(model)
+    return model
+
+
+def _train(
+    build: Callable[[], Any], callback: Callable[..., Any], options: dict[str, int], rows: Iterable[Any]
+) -> Iterator[int]:
+    """On an executor."""
+    from pyspark import BarrierTaskContext
+
+    from psserver.keras.batches import Batches
+
+    x, y = _arrays(iter(rows))
+    copies = sum(map(int, BarrierTaskContext.get().allGather(str(int(x is not None)))))
+    if x is not None and y is not None:
+        model = build()
+        batches = Batches(
+            x.reshape(-1, *model.inputs[0].shape[1:]) if hasattr(model, "inputs") else x, y, options["batch_size"]
+        )
+        model.fit(batches, epochs=options["epochs"], shuffle=False, verbose=0, callbacks=[callback(copies=copies)])
+    yield 0 if y is None else len(y)
+
+
+def _arrays(rows: Iterator[Any]) -> tuple[Array | None, Array | None]:
+    """A large partition is memory-mapped."""
+    xs, ys = spool.Spool(), spool.Spool()
+    while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+        try:
+            cells = [[cell.toArray() if hasattr(cell, "toArray") else cell for cell in row] for row in block]
+            x = np.array([row[0] if len(row) == 2 else row[:-1] for row in cells], np.float32).reshape(len(block), -1)
+            y = np.array([row[-1] for row in cells], np.float32)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"features and labels must be numbers, as many in each row: {first_line(error)}") from None
+        if not (np.isfinite(x).all() and np.isfinite(y).all()):
+            raise InputError("a row of the DataFrame holds null, NaN or Inf")
+        xs.append(x)
+        ys.append(y)
+    return (xs.array(), ys.array()) if xs.rows else (None, None)

@@ -1,0 +1,52 @@
+import secrets
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.daemons import command, until
+from tests.engines import jobs
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+
+HEAD = "127.0.0.2:6379"
+
+
+@pytest.fixture
+def two_nodes(tmp_path, monkeypatch):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata services
+    for name, value in {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }.items():
+        monkeypatch.setenv(name, value)
+    start = command("ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000")
+    with tempfile.TemporaryDirectory() as short:  # a socket's path is limited to about 100 characters
+        head = ("--head", "--node-ip-address=127.0.0.2", "--include-dashboard=false", f"--temp-dir={short}")
+        with jobs.service(*start, *head), jobs.service(*start, f"--address={HEAD}", "--node-ip-address=127.0.0.3"):
+            until(
+                lambda: (
+                    "/2.0 CPU"
+                    in subprocess.run(
+                        command("ray", "status", f"--address={HEAD}"), capture_output=True, text=True
+                    ).stdout
+                )
+            )
+            yield
+
+
+def test_job_on_two_nodes_survives_the_loss_of_a_ray_worker(two_nodes, daemons, tmp_path):
+    flags = ("--model", jobs.own_model(tmp_path), "--servers", 2, "--heartbeat-timeout", 3, "--out", "out")
+    resources = ("--worker-cpus", 1, "--worker-memory", 500, "--ps-memory", 100)
+    launcher = daemons.start("psctl", "run", "--engine", "ray", "--engine-address", HEAD, *resources, *flags)
+    address, (victim, survivor) = jobs.training_workers(launcher, tmp_path / "out")
+    names = jobs.name_of(victim), jobs.name_of(survivor)
+    assert victim.parent().parent() != survivor.parent().parent()  # their raylets
+    victim.parent().kill()
+    victim.kill()
+    jobs.assert_done(launcher, tmp_path / "out", address, names[1])
+    assert f"{names[0]} failed" in launcher.output
+    assert "holding" in (tmp_path / "out" / "logs" / "ps-1.log").read_text()

@@ -1,0 +1,74 @@
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.daemons import assert_one_line, run, until
+from tests.engines import jobs
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={home}/munge.socket
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool-%n
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.2 Port=17001 CPUs=1
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.3 Port=17002 CPUs=1
+PartitionName=all Nodes=n[1-2] Default=YES State=UP
+"""
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _two_nodes():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        home = Path(folder)
+        home.chmod(0o755)
+        (home / "munge.key").touch(0o600)
+        (home / "munge.key").write_bytes(os.urandom(128))
+        (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=socket.gethostname().partition(".")[0]))
+        patch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+        files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        with jobs.service("munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files):
+            until((home / "munge.socket").exists)
+            with (
+                jobs.service("slurmctld", "-D"),
+                jobs.service("slurmd", "-D", "-Nn1"),
+                jobs.service("slurmd", "-D", "-Nn2"),
+            ):
+                until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "2 idle", "two idle nodes")
+                yield
+
+
+def test_submitted_job_trains_on_both_nodes(daemons, tmp_path):
+    launcher = daemons.start("psctl", "run", "--engine", "slurm", "--model", jobs.own_model(tmp_path), "--out", "out")
+    address, workers = jobs.training_workers(launcher, tmp_path / "out")
+    assert {worker.environ()["SLURMD_NODENAME"] for worker in workers} == {"n1", "n2"}
+    jobs.assert_done(launcher, tmp_path / "out", address, "worker-1")
+    assert "test accuracy" in launcher.output.splitlines()[-1]
+    assert until(lambda: not ask("squeue", "-h"))
+
+
+def test_failure_on_a_node_is_passed_on(tmp_path):
+    (tmp_path / "bad.csv").write_text("1,2,3\n0,4\n1,2,3\n")
+    result = run("psctl", "run", "--engine", "slurm", "--data", "bad.csv", cwd=tmp_path)
+    assert_one_line(result, 2, "bad.csv line 2")
+    assert_one_line(run("psctl", "run", "--engine=slurm", "--slurm-options=-p absent", cwd=tmp_path), 2, "refused")
