@@ -1,4 +1,4 @@
-"""The reference: the built-in CNN under plain `model.fit`. Prints its test accuracy."""
+"""The reference: a model under plain `model.fit`. Prints its test accuracy."""
 
 import argparse
 import math
@@ -14,6 +14,7 @@ from psserver.keras import runtime
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=harness.FASHION)
+    parser.add_argument("--model", default="cnn")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cosine", action="store_true", help="psserver's default schedule, not Keras's constant 0.001")
@@ -22,13 +23,15 @@ def main() -> None:
     runtime.start("cpu")
     import keras
 
-    from psserver.keras import builtin
+    from psserver.keras import definition
 
     data = load.for_job(Job(data=args.data, seed=args.seed))
     keras.utils.set_random_seed(args.seed)
-    model, steps = builtin.build("cnn", data), args.epochs * math.ceil(len(data.train) / 64)
+    model, _ = definition.for_job(Job(model=args.model), data)
+    steps = args.epochs * math.ceil(len(data.train) / 64)
     schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - steps // 20, 0.0, "cosine", 0.0015, steps // 20)
-    model.compile(keras.optimizers.Adam(schedule if args.cosine else 0.001), model.loss, metrics=["accuracy"])
+    if args.cosine:
+        model.compile(keras.optimizers.Adam(schedule), model.loss, metrics=["accuracy"])
     callbacks = []
     if args.count:
         batches: list[int] = []

@@ -27,7 +27,12 @@ from tests.sockets import Bytes, framed, parse
 
 LAYOUT = Layout([Tensor("w", (300,), "float32")])
 VALUES: Array = np.linspace(-1, 1, 300, dtype=np.float32)
-BODIES = [cls for service in (idl.Store, idl.Predict) for cls in vars(service).values() if hasattr(cls, "thrift_spec")]
+BODIES = [
+    cls
+    for service in (idl.Store, idl.Predict, idl.Shards)
+    for cls in vars(service).values()
+    if hasattr(cls, "thrift_spec")
+]
 
 
 def frame(data: bytes) -> None:

@@ -66,7 +66,10 @@ class Placement:
 def running_job(
     flags: Sequence[object], workers: int, placement: Placement | None = None
 ) -> Iterator[tuple[Path, list[subprocess.Popen[str]]]]:
-    """The job's folder and its processes, the ps first. Each worker computes on one thread."""
+    """The job's folder and its processes, the ps first. Each worker computes on one thread.
+
+    Workers are given the model too, if `flags` begin with it.
+    """
     placement = placement or Placement(str(free_address()))
     environment = os.environ | {TOKEN_VARIABLE: os.environ.setdefault(TOKEN_VARIABLE, secrets.token_hex())}
     spec = ("--cluster-spec", placement.address)
@@ -74,7 +77,9 @@ def running_job(
         ps = command("ps-daemon", *spec, "--exit-when-done", "--workers", workers, "--out", out, *flags)
         processes = [stack.enter_context(started([*placement.ps, *ps], env=environment))]
         for index in range(workers):
-            worker = command("worker-daemon", *spec, "--index", index, "--connect-timeout", 300)
+            worker = command(
+                "worker-daemon", *spec, "--index", index, "--connect-timeout", 300, *flags[:2] * (flags[0] == "--model")
+            )
             processes.append(stack.enter_context(started([*placement.worker, *worker], env=environment | ONE_THREAD)))
         yield Path(out), processes
 
@@ -155,15 +160,42 @@ def namespace() -> Iterator[str]:
         _ip("netns", "delete", name)
 
 
+def _inside(name: str) -> tuple[str, ...]:
+    return "ip", "netns", "exec", name
+
+
+@contextlib.contextmanager
+def star(leaves: int, megabits: int | None) -> Iterator[tuple[Sequence[str], list[Placement]]]:
+    """A switch with the clients on it, and a namespace for each ps behind its own link. None leaves those unshaped."""
+    with contextlib.ExitStack() as stack:
+        centre, placements = stack.enter_context(namespace()), []
+        _ip("-n", centre, "link", "add", "switch", "up", "type", "bridge")
+        _ip("-n", centre, "address", "add", "10.77.0.254/24", "dev", "switch")
+        for host in range(1, leaves + 1):
+            leaf, wire = stack.enter_context(namespace()), f"wire{host}"
+            _ip("-n", leaf, "link", "add", wire, "type", "veth", "peer", "name", wire, "netns", centre)
+            _ip("-n", leaf, "address", "add", f"10.77.0.{host}/24", "dev", wire)
+            _ip("-n", centre, "link", "set", wire, "master", "switch")
+            for name in (leaf, centre):
+                _ip("-n", name, "link", "set", wire, "up")
+                if megabits is not None:
+                    shape = [
+                        "rate",
+                        f"{megabits}mbit",
+                        "burst",
+                        "128kb" if megabits <= 100 else "1mb",
+                        "latency",
+                        "50ms",
+                    ]
+                    subprocess.run(
+                        [*_inside(name), "tc", "qdisc", "add", "dev", wire, "root", "tbf", *shape], check=True
+                    )
+            placements.append(Placement(f"10.77.0.{host}:9090", _inside(leaf), _inside(centre)))
+        yield _inside(centre), placements
+
+
 @contextlib.contextmanager
 def link(megabits: int | None) -> Iterator[Placement]:
-    """The ps in one namespace and all workers in another, sharing one link. None leaves it unshaped."""
-    with namespace() as ps, namespace() as workers:
-        _ip("-n", ps, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", workers)
-        for host, name in enumerate((ps, workers), 1):
-            _ip("-n", name, "address", "add", f"10.77.0.{host}/24", "dev", "wire")
-            _ip("-n", name, "link", "set", "wire", "up")
-            if megabits is not None:
-                shape = ["rate", f"{megabits}mbit", "burst", "128kb" if megabits <= 100 else "1mb", "latency", "50ms"]
-                _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", "tbf", *shape)
-        yield Placement("10.77.0.1:9090", ("ip", "netns", "exec", ps), ("ip", "netns", "exec", workers))
+    """One ps, and all workers sharing one link to it."""
+    with star(1, megabits) as (_, (placement,)):
+        yield placement

@@ -1,10 +1,11 @@
-"""Whole jobs with the built-in CNN on Fashion-MNIST. Each measure runs its own baseline."""
+"""Whole jobs, with the built-in CNN on Fashion-MNIST unless they say otherwise. Each measure runs its own baseline."""
 
 import argparse
 import os
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
@@ -14,8 +15,8 @@ Summary = dict[str, Any]
 SEEDS = (0, 1, 2)
 
 
-def job(data: str, workers: int, *flags: object) -> Summary:
-    s = harness.train(["--data", data, *flags], workers)
+def job(data: str, workers: int, *flags: object, model: str = "cnn") -> Summary:
+    s = harness.train(["--model", model, "--data", data, *flags], workers)
     print(
         f"  {workers} worker(s) {' '.join(map(str, flags))}: accuracy {s['test_accuracy']:.4f}, "
         f"{s['samples_applied']:,} samples at {s['samples_per_second']:,.0f}/s, {_traffic(s) / 1e6:,.0f} MB, "
@@ -79,8 +80,26 @@ def local_steps(data: str) -> None:
         job(data, 2, "--epochs", 3, "--local-steps", steps)
 
 
+def against_fit(data: str, model: str, epochs: int) -> None:
+    flags = ("--epochs", epochs, "--seed")
+    ours = [job(data, 2, *flags, seed, model=model) for seed in SEEDS]
+    plain = [fit(data, "--model", model, *flags, seed) for seed in SEEDS]
+    print(f"mean accuracy: 2 workers {_accuracy(ours):.4f}, model.fit {_accuracy(plain):.4f}")
+
+
+def cnn(data: str) -> None:
+    against_fit(data, "cnn", 10)
+
+
+def batch_norm(data: str) -> None:
+    against_fit(data, f"{Path(__file__).parents[1]}/examples/models.py:batch_norm", 2)
+
+
 def main() -> None:
-    measures = {f.__name__.replace("_", "-"): f for f in (traffic, pinned, four_workers, long_topk, local_steps)}
+    measures = {
+        f.__name__.replace("_", "-"): f
+        for f in (traffic, pinned, four_workers, long_topk, local_steps, cnn, batch_norm)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--data", default=harness.FASHION)

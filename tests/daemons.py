@@ -1,5 +1,6 @@
 """The installed commands as real processes, and ways to wait on them."""
 
+import json
 import os
 import resource
 import subprocess
@@ -108,6 +109,15 @@ class Daemons:
         """With capped memory, so that a runaway allocation fails the test rather than the machine."""
         cap = {resource.RLIMIT_AS: 3 << 29}
         return self.ps("--model", "none", "--learning-rate", 1, *flags, limits=cap).expect("listening on")
+
+    def shards(self, count, *flags, first=None, out=None):
+        """From one spec file, with the same flags for all."""
+        addresses = [first or str(free_address()), *(str(free_address()) for _ in range(1, count))]
+        (spec := self.folder / f"spec{len(self._started)}.json").write_text(json.dumps({"ps": addresses}))
+        out = out or self.folder / f"out{len(self._started)}"
+        return [
+            self.ps(*flags, "--cluster-spec", spec, "--index", i, address=a, out=out) for i, a in enumerate(addresses)
+        ]
 
     def again(self, ps, *flags):
         """The same ps command, started anew."""

@@ -49,3 +49,40 @@ def uncompiled(input_shape, num_classes):
 
 def broken(input_shape, num_classes):
     return 1 / 0
+
+
+def regressor(input_shape, num_classes):
+    hidden = [
+        layers.Rescaling(0.01),
+        layers.Dense(64, activation="relu", kernel_initializer=keras.initializers.RandomNormal()),
+    ]
+    model = keras.Sequential([keras.Input(input_shape), layers.Flatten(), *hidden, layers.Dense(num_classes)])
+    model.compile(keras.optimizers.RMSprop(0.001), "mse", metrics=["mean_absolute_error"])
+    return model
+
+
+def binary(input_shape, num_classes):
+    model = keras.Sequential([keras.Input(input_shape), layers.Rescaling(1 / 128), layers.Flatten(), layers.Dense(1)])
+    model.compile(
+        "sgd",
+        keras.losses.BinaryCrossentropy(from_logits=True),
+        metrics=[keras.metrics.AUC(name="auc", from_logits=True)],
+    )
+    return model
+
+
+class Gain(layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(shape[-1],), initializer="ones")
+
+    def call(self, x):
+        self.add_loss(0.01 * keras.ops.mean(keras.ops.square(x)))
+        return x * self.gain
+
+
+def own_loss(labels, outputs):
+    return keras.ops.sqrt(1 + keras.losses.sparse_categorical_crossentropy(labels, outputs))
+
+
+def custom(input_shape, num_classes):
+    return _compiled(input_shape, num_classes, [Gain()], keras.optimizers.SGD(0.1, global_clipnorm=0.05), own_loss)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from psserver.phases import PARTS
 
-TOO_MUCH_WAITING = 0.2
-
+_MUCH_WAITING = 1 / 3
 _OWN_PARTS = ("data", "compute", "network", "codec")  # a worker that idles is held up by others
 _WAITS = ("network", "codec", "idle")
 _SLOWER = 2.0
@@ -57,7 +56,7 @@ def _own(step: Step) -> float:
 
 def _bottleneck(steps: Sequence[Step], service_seconds: float) -> tuple[str, float]:
     shares = {part: statistics.mean(step[part] / sum(step.values()) for step in steps) for part in PARTS}
-    waiting = sum(shares[part] for part in _WAITS) > TOO_MUCH_WAITING
+    waiting = sum(shares[part] for part in _WAITS) > _MUCH_WAITING
     part = max(_WAITS if waiting else ("data", "compute"), key=shares.__getitem__)
     # To a worker, a queue at the ps looks like a slow transfer. The ps's own work for a round tells them apart.
     if part == "network" and len(steps) * service_seconds > statistics.mean(step[part] for step in steps) / 2:

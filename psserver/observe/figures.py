@@ -21,7 +21,7 @@ def headline(job: Document) -> dict[str, str]:
         "time left": total and job["seconds_left"] is not None and text.duration(job["seconds_left"]),
         "training time": ended and text.duration(job["train_seconds"]),
         "samples/s": job["samples_per_second"] and f"{job['samples_per_second']:,.0f}",
-        "loss": job["loss"] is not None and f"{job['loss']:.4f}",
+        "loss": job["loss"] is not None and f"{job['loss']:#.4g}",
         **{name.replace("_", " "): f"{value:.4f}" for name, value in sorted(job["scores"].items())},
         "updates": f"{job['updates_applied']:,}",
         "refused": job["updates_refused"] and f"{job['updates_refused']:,}",

@@ -9,9 +9,10 @@ from psserver import places, stopwatch
 from psserver.client.status import Status
 from psserver.description import Description
 from psserver.job import SPARSE_MODEL, Job
-from psserver.observe.diagnosis import TOO_MUCH_WAITING
 
 FILE = "summary.json"
+
+_TOO_MUCH_WAITING = 0.2
 
 
 def document(status: idl.Status, description: Description, scores: dict[str, float | None]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str |
             if phase in seconds:
                 seconds[phase] += timing.total
     working = seconds["data"] + seconds["compute"]
-    if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= TOO_MUCH_WAITING:
+    if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= _TOO_MUCH_WAITING:
         return None
     return f"workers waited for {share:.0%} of their time; try {_remedy(job, seconds, bottleneck)}"
 

@@ -67,7 +67,8 @@ class Monitor:
             if updates := now.updates - self._readings[0].updates:
                 self._service_seconds = (now.processor - self._readings[0].processor) / updates
         if moved:
-            point = self.position() | {"loss": coordinator.loss, "samples_per_second": self._rate()}
+            rate = self._rate() if len(self._readings) > 1 else None
+            point = self.position() | {"loss": coordinator.loss, "samples_per_second": rate}
             if self.history.add(point):
                 self.on_point(point)
 

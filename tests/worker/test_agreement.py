@@ -28,6 +28,12 @@ def test_worker_runs_a_model_file_only_if_it_names_it_itself(model):
     assert job_for_worker(Job(model="/mine.py:f"), Job(), ps(model=model)).model == "/mine.py:f"
 
 
+def test_worker_runs_a_data_function_only_if_it_names_it_itself():
+    with pytest.raises(InputError, match="only if its own --data or spec names it"):
+        job_for_worker(Job(), Job(), ps(data="/ps/source.py:load"))
+    assert job_for_worker(Job(), Job(data="/mine.py:f"), ps(data="/ps/source.py:load")).data == "/mine.py:f"
+
+
 def test_flag_that_the_ps_decides_is_not_silently_ignored():
     with pytest.raises(InputError, match="--batch-size is 8 here but 64 on the ps"):
         job_for_worker(Job(batch_size=8), Job(), ps())

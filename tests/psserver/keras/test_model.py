@@ -14,7 +14,7 @@ from psserver.job import Job
 from psserver.keras import builtin, export, optimizers, runtime
 from psserver.keras.served import ServedModel
 from tests import models
-from tests.files import idx_folder
+from tests.files import idx_folder, stripes
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,20 @@ def test_saved_model_is_a_model_to_train(data, tmp_path):
     loaded = ServedModel.of(job, data)
     assert loaded.evaluate() == model.evaluate()
     assert optimizers.compiled(loaded.keras.optimizer, job).momentum == 0.9
+
+
+@pytest.mark.parametrize(("function", "classes"), [("custom", 4), ("binary", 2), ("regressor", 4)])
+def test_evaluation_gives_the_compiled_loss_and_metrics_as_keras_does(function, classes):
+    x, y = stripes(300, 0)  # more than one batch
+    samples = Samples(x, (y % classes).astype("i4"))
+    model = served(Dataset(samples, samples, tuple("3579"[:classes])), function)
+    expected = model.keras.evaluate(x, model.targets(model.data.test.y), 256, verbose=0, return_dict=True)
+    scores = model.evaluate()
+    assert {name: scores[f"test_{name}"] for name in expected} == pytest.approx(expected, rel=1e-5)
+    if function == "regressor":  # whole numbers under a loss for values are values, as they were stored
+        assert (model.width, scores["test_accuracy"], model.data.train.y[:2].tolist()) == (1, None, [[3], [5]])
+    elif function == "binary":
+        assert scores["test_accuracy"] == np.mean((model.infer(x)[:, 0] > 0) == samples.y)
 
 
 def test_inputs_may_be_flat_or_single_but_not_misshapen(data):

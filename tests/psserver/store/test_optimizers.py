@@ -43,3 +43,13 @@ def test_optimizer_matches_keras_over_twenty_steps(name, scheduled):
     np.testing.assert_allclose(rig.w, expected.numpy(), rtol=0, atol=1e-5)
     if not scheduled:
         np.testing.assert_allclose(on_worker.numpy(), expected.numpy(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("setting", ["clipnorm", "global_clipnorm", "clipvalue"])
+def test_clipping_matches_keras(setting):
+    reference, gradients = keras.optimizers.SGD(1.0, **{setting: 1.5}), [np.float32([3, -4]), np.float32([0.5])]
+    variables = [keras.Variable(0 * gradient) for gradient in gradients]
+    reference.apply(list(map(keras.ops.array, gradients)), variables)
+    clipped = from_keras(reference, rate_given=False).clipped(dict(enumerate(gradients)))
+    for ours, expected in zip(clipped.values(), variables, strict=True):
+        np.testing.assert_allclose(-ours, expected.numpy(), rtol=1e-6)

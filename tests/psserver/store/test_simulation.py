@@ -22,13 +22,14 @@ SCHEDULES = 300
 
 
 class Simulation:
-    def __init__(self, gate, seed):
+    def __init__(self, gate, seed, sharded=False):
         self.random = random.Random(seed)
         self.plan = Plan(self.random.randint(1, 23), self.random.randint(1, 3), self.random.randint(1, 4))
         self.rules = {"gate": gate, "plan": self.plan}
         # After the data come coordinates for a client that has no leases: the duplicate check is its only guard.
         self.extra = 6 if gate.gradients == 1 else 0
-        self.rig = Rig(self.plan.total + self.extra, **self.rules)
+        self.size, self.shards = self.plan.total + self.extra, (2, 3, 4) if sharded else (1,)
+        self.rig = Rig(self.size, shards=self.random.choice(self.shards), **self.rules)
         self.saved, self.delayed, self.born, self.acknowledged = None, [], 0, set()
         self.saved_acknowledged = set()
         self.actors = [self.worker() for _ in range(self.random.randint(1, 5))]
@@ -37,12 +38,14 @@ class Simulation:
         return self.random.random() < probability
 
     def deliver(self, name, sequence, coordinates, lease, base):
-        gradient = np.zeros(len(self.rig.w), "f4")
+        gradient = np.zeros(self.size, "f4")
         gradient[coordinates] = -1 / len(coordinates)
         update = Update(sequence, {0: gradient}, base=base, samples=len(coordinates), lease=lease)
         coordinator, before = self.rig.coordinator, self.rig.coordinator.totals.updates_applied
         bound, step = self.rules["gate"].max_staleness, coordinator.version.step
-        receipt = self.rig.store.upload(coordinator.hear(name), update)
+        if self.rig.followers and self.chance(0.1):
+            self.rig.deposit(update)  # a try that never reached its commit
+        receipt = self.rig.send(coordinator.hear(name), update)
         if bound is not None and coordinator.totals.updates_applied > before:
             assert base.generation == coordinator.version.generation
             assert step - base.step <= bound
@@ -77,7 +80,7 @@ class Simulation:
         # What was acknowledged after the last checkpoint is lost with the ps, so the client sends it anew.
         while True:
             yield
-            for coordinate in set(range(self.plan.total, len(self.rig.w))) - self.acknowledged:
+            for coordinate in set(range(self.plan.total, self.size)) - self.acknowledged:
                 sequence += 1
                 receipt = yield from self.upload("client", sequence, [coordinate], None, self.rig.coordinator.version)
                 if receipt.outcome != REFUSED:
@@ -97,10 +100,13 @@ class Simulation:
                 assert "join first" in str(error)
         if self.chance(0.08):
             self.saved, self.saved_acknowledged = io.BytesIO(), set(np.flatnonzero(self.rig.w[self.plan.total :]))
-            checkpoint.write(self.rig.store.checkpoint({}), self.saved)
-        if self.chance(0.015):
+            checkpoint.write(self.rig.checkpoint(), self.saved)
+        for follower in self.rig.followers:  # each lags by its own amount
+            if self.chance(0.2):
+                follower.play(self.random.randint(1, 5))
+        if self.chance(0.015):  # any shard dies; all come back, perhaps as another number
             saved, generation = self.saved and checkpoint.read(self.saved), self.rig.coordinator.version.generation
-            self.rig = Rig(len(self.rig.w), saved, generation + 1, **self.rules)
+            self.rig = Rig(self.size, saved, generation + 1, shards=self.random.choice(self.shards), **self.rules)
             self.acknowledged &= {self.plan.total + index for index in self.saved_acknowledged}
             self.delayed = []  # they died with their connections
 
@@ -126,6 +132,11 @@ class Simulation:
 @pytest.mark.parametrize("mode", GATES)
 def test_every_sample_is_applied_once_whatever_happens(mode):
     assert [seed for seed in range(SCHEDULES) if not Simulation(GATES[mode], seed).is_exact()] == []
+
+
+@pytest.mark.parametrize("mode", GATES)
+def test_every_sample_is_applied_once_on_every_shard(mode):
+    assert [seed for seed in range(SCHEDULES // 3) if not Simulation(GATES[mode], seed, sharded=True).is_exact()] == []
 
 
 @pytest.mark.parametrize("mode", ["async", "bounded"])
