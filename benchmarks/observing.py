@@ -1,4 +1,4 @@
-"""`cost`: samples a second with every instrument on and read, against a job that has none.
+"""`cost`: samples a second with every instrument on and read, against a job with none, ± one standard error.
 `startup`: how long `psctl --help` and `psctl status` take.
 `causes`: what status and the page say of a slowed worker, and of a slow link (needs root).
 """
@@ -53,9 +53,7 @@ def cost() -> None:
     losses = [1 - on / off for on, off in rates]
     on, off = map(statistics.mean, zip(*rates, strict=True))
     print(f"{on:,.0f} samples/s with all instruments, {off:,.0f} with none: ", end="")
-    print(
-        f"they cost {statistics.mean(losses):.1%} ± {statistics.stdev(losses) / len(losses) ** 0.5:.1%} (standard error)"
-    )
+    print(f"they cost {statistics.mean(losses):.1%} ± {statistics.stdev(losses) / len(losses) ** 0.5:.1%}")
 
 
 def startup() -> None:

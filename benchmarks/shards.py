@@ -71,7 +71,7 @@ def links() -> None:
                 rate = rates[count, codec] = float(subprocess.check_output([*centre, sys.executable, "-c", program]))
         expected = cost_model.capacity(WEIGHTS, codec, 100, count)
         print(
-            f"{count} ps, {codec}: {rate:.2f} exchanges/s, {rate / rates[1, codec]:.2f}x; the model says {expected:.2f}",
+            f"{count} ps, {codec}: {rate:.2f} exchanges/s, {rate / rates[1, codec]:.2f}x; modelled {expected:.2f}",
             flush=True,
         )
 
@@ -110,7 +110,7 @@ def clients() -> None:
         with Client(address) as client:
             applied = int(client.download()["count"])
     print(
-        f"4 clients: {counted[4] / 10:,.0f} updates/s; 100 clients: {counted[100] / 10:,.0f}: {counted[100] / counted[4]:.0%}"
+        f"4 clients: {counted[4] / 10:,.0f} updates/s; 100: {counted[100] / 10:,.0f}: {counted[100] / counted[4]:.0%}"
     )
     print(f"{acknowledged:,} updates acknowledged, {applied:,} in the weights")
 
@@ -132,7 +132,7 @@ def costs() -> None:
             spent = (sum(psutil.Process(first.pid).cpu_times()[:2]) - before) / rounds
         expected = 1 / cost_model.processor_rate(weights, codec, count)
         print(
-            f"{count} ps, {weights:,} weights, {codec}: {1e3 * spent:.2f} ms; the model says {1e3 * expected:.2f}",
+            f"{count} ps, {weights:,} weights, {codec}: {1e3 * spent:.2f} ms; modelled {1e3 * expected:.2f}",
             flush=True,
         )
 

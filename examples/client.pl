@@ -1,7 +1,7 @@
 #!/usr/bin/env perl
 # Moves three weights to 1, 2 and 3 from Perl, with a client from the Apache Thrift compiler.
 #
-#   apt install thrift-compiler libthrift-perl
+#   apt install thrift-compiler libthrift-perl libbit-vector-perl libclass-accessor-perl
 #   thrift --gen perl idl/store.thrift
 #   ps-daemon --cluster-spec 127.0.0.1:9090 --model none --learning-rate 0.5 &
 #   perl -I gen-perl examples/client.pl 127.0.0.1 9090

@@ -96,7 +96,12 @@ def _listing(store: Any, path: str, *, web: bool) -> tuple[str, dict[str, str]]:
     fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
     root = "/".join(parts[:fixed])
     matches = store.glob(path) if glob.has_magic(path) else [path]
-    names = [name for match in matches for name in store.find(match) if not name.endswith("/")]
+    names = [
+        name
+        for match in matches
+        for name in ([match] if store.isfile(match) else store.find(match))
+        if not name.endswith("/")
+    ]
     if not names:
         raise FileNotFoundError(path)
     return "/".join(parts[fixed:]), {name: name.removeprefix(root).lstrip("/") for name in names}

@@ -33,7 +33,9 @@ def test_numpy_loop_learns(daemons):
 
 
 def test_perl_client_from_the_apache_compiler_trains_with_a_token(daemons, tmp_path, monkeypatch):
-    if subprocess.run("thrift --version && perl -MThrift -e1", shell=True, capture_output=True).returncode:
+    if subprocess.run(
+        "thrift --version && perl -MThrift::BinaryProtocol -e1", shell=True, capture_output=True
+    ).returncode:
         pytest.skip("needs the Apache Thrift compiler and its Perl library")
     monkeypatch.setenv("PSSERVER_TOKEN", "shared with Perl")
     ps = daemons.plain_store("--learning-rate", 0.5)

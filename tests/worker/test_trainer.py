@@ -53,7 +53,7 @@ def test_sparse_step_in_numpy_has_the_gradient_of_its_keras_model(tmp_path, task
     (ids,) = trainer.rows([batch := trainer.batch(samples)]).values()
     loss, gradients = trainer.train([table[ids], bias], [batch], 0)
     model.keras.compile(keras.optimizers.SGD(1.0), model.keras.loss)
-    assert loss == pytest.approx(model.keras.train_on_batch(np.asarray(samples.x), samples.y), rel=1e-5)
+    assert loss == pytest.approx(model.keras.train_on_batch(np.asarray(samples.x), samples.y)[0], rel=1e-5)
     assert ids.tolist() == [0, 2, 6]
     table[ids] -= gradients[0]
     for ours, expected in zip([table, bias - gradients[1]], model.weights.read(), strict=True):

@@ -52,7 +52,8 @@ def test_every_format_gives_the_same_outputs_and_the_class_names(job):
     psctl("export", folder / "checkpoint-00000001.ckpt", "--format", "savedmodel", "-o", folder / "served")
     psctl("export", folder, "-o", folder / "weights.npz")
     loaded = keras.saving.load_model(folder / "step-0.keras", vars(models), compile=False)
-    for outputs in (loaded(inputs), tf.saved_model.load(str(folder / "served")).serve(inputs)):
+    served = tf.saved_model.load(str(folder / "served"))
+    for outputs in (loaded(inputs), served.serve(inputs)):
         np.testing.assert_allclose(outputs, model.infer(inputs), atol=1e-5)
     with np.load(folder / "weights.npz") as saved, zipfile.ZipFile(folder / "step-0.keras") as archive:
         *weights, classes = saved.values()

@@ -54,9 +54,7 @@ def test_rows_take_deltas_and_parameters_and_a_table_takes_a_whole_gradient(clie
     assert client.download(["other"])["other"].tolist() == [0, 5, 8, 0, 7]
 
 
-def test_traffic_follows_the_rows_touched(address):
-    with Client(address, name="sparse") as client:
-        client.initialize({"t": TABLE, "other": np.ones(5), "b": np.zeros(2, "f4")}, tables=["t", "other"])
+def test_traffic_follows_the_rows_touched(client, address):
     with Client(address, name="few rows") as client:
         client.exchange({"t": np.ones((100, 2))}, rows={"t": np.arange(100)})
         (own,) = (worker for worker in client.get_global_status().workers if worker["name"] == "few rows")
@@ -85,15 +83,14 @@ def test_bad_rows_are_refused_and_change_nothing(client, values, options, cause)
 
 @pytest.mark.parametrize(("ids", "cause"), [([2, 1], "ascending"), ([1, 1], "distinct"), ([0, ROWS], "no row")])
 def test_ps_checks_the_ids_of_a_client_that_does_not(client, address, ids, cause):
-    connection = connect(address)
-    connection.call("join", session="own")
-    rows = [idl.Rows(tensor=0, ids=np.array(ids).tobytes())]
-    with pytest.raises(PSError, match=cause):
-        connection.call("download", session="own", download=idl.Download(tensors=[0], rows=rows))
-    blob, _ = blobs.pack([blobs.encode(0, TABLE[:2], idl.Codec.RAW)], reply=False)
-    with pytest.raises(PSError, match=f"{cause}|several ps"):
-        connection.call("upload", session="own", upload=idl.Upload(sequence=1, blob=blob, rows=rows))
-    connection.close()
+    with connect(address) as connection:
+        connection.call("join", session="own")
+        rows = [idl.Rows(tensor=0, ids=np.array(ids).tobytes())]
+        with pytest.raises(PSError, match=cause):
+            connection.call("download", session="own", download=idl.Download(tensors=[0], rows=rows))
+        blob, _ = blobs.pack([blobs.encode(0, TABLE[:2], idl.Codec.RAW)], reply=False)
+        with pytest.raises(PSError, match=f"{cause}|several ps"):
+            connection.call("upload", session="own", upload=idl.Upload(sequence=1, blob=blob, rows=rows))
 
 
 def test_ps_setting_clips_a_clients_gradients(daemons):
