@@ -182,6 +182,7 @@ struct Report {
   3: i64 prefetch_misses = 0,
   4: i64 pushes = 0,
   5: i64 wasted_bytes = 0,
+  6: i64 planned_uploads = 0,    // by a script that knows, so that its copies can end together
 }
 
 // For the timeline: what a worker's stopwatch has timed since the last call.

@@ -32,6 +32,7 @@ class SparseTrainer:
     def rows(self, batches: Sequence[_Batch]) -> Rows:
         return {_TABLE: batches[0].ids}
 
+    @np.errstate(all="ignore")  # the loop reports a loss that is not finite
     def train(self, weights: Sequence[Array], batches: Sequence[_Batch], rate: float) -> tuple[float, dict[int, Array]]:
         ((_, x, y),) = batches
         outputs = x @ weights[_TABLE] + weights[_BIAS]

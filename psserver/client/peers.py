@@ -43,9 +43,18 @@ class Peers:
         ):
             raise PSError(f"only {self.active} of {copies} copies have joined after {self._patience:g} s")
 
-    def keep_pace(self, uploads: int) -> None:
-        """Until no active copy is more than one upload behind."""
-        self._await_others(lambda worker: worker.totals.updates_applied >= uploads - 1)
+    def keep_pace(self, uploads: int, planned: int) -> None:
+        """Until each active copy is as far through its uploads, to the nearest one. `planned` is 0 if unknown."""
+
+        def is_level(worker: idl.WorkerStatus) -> bool:
+            if worker.report is None:
+                return False
+            mine, theirs = (
+                (planned, worker.report.planned_uploads) if planned and worker.report.planned_uploads else (1, 1)
+            )
+            return (worker.totals.updates_applied + 1) * mine > uploads * theirs
+
+        self._await_others(is_level)
 
     def await_end(self) -> None:
         """After this copy has left."""

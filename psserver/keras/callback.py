@@ -54,6 +54,7 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         if not self.model.built:
             raise InputError("the model has no weights yet; give it an Input layer, or call build(), before fit")
         self._layout = roles.layout_of(self.model)
+        self._planned = math.ceil(self.params["epochs"] * (self.params["steps"] or 0) / self._local_steps)
         with contextlib.ExitStack() as stack:
             channel = stack.enter_context(contextlib.closing(Channel(self._target)))
             description = channel.call("describe")
@@ -77,7 +78,7 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         self._steps, self._uploads, self._batch, self._loss = 0, 0, -1, math.nan
 
     def _report(self) -> idl.Report:
-        return idl.Report(stopwatch=self._session.stopwatch.timings())
+        return idl.Report(stopwatch=self._session.stopwatch.timings(), planned_uploads=self._planned)
 
     def _adopt(self, weights: list[Array]) -> None:
         self.model.set_weights(weights)
@@ -101,7 +102,8 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         seen = roles.unblended(layout, self._start, now, steps)
         with self._session.stopwatch.waiting():
             weights = list(self._start) if self._pending is None else self._pending.result()
-        scale = self._peers.active**-0.5  # deltas made side by side overshoot if summed and crawl if averaged
+        # Deltas made side by side overshoot if summed and crawl if averaged. Those that pull apart must be averaged.
+        scale = self._peers.active ** (-1 if self._copies else -0.5)
         outgoing = Outgoing(deltas | seen, idl.Kind.DELTA, samples=steps, steps=steps, scale=scale, loss=self._loss)
         self._pending, self._steps = self._session.in_background(lambda: self._send(outgoing)), 0
         for position, delta in deltas.items():
@@ -113,7 +115,7 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
     def _send(self, outgoing: Outgoing) -> list[Array]:
         self._session.upload(outgoing)
         self._uploads += 1
-        self._peers.keep_pace(self._uploads)
+        self._peers.keep_pace(self._uploads, self._planned)
         return list(self._session.download().values())
 
     def on_train_end(self, logs: Any = None) -> None:

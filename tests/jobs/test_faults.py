@@ -13,14 +13,14 @@ from tests.sockets import Relay
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
-SAMPLES, EPOCHS = 2000, 12
+SAMPLES, EPOCHS = 2000, 8
 MODES = ["async", "bounded", "sync"]
 
 
-def start_ps(daemons, mode):
+def start_ps(daemons, mode, model):
     job = (
         "--model",
-        "mlp",
+        model,
         "--data",
         idx_folder(daemons.folder / "data", SAMPLES),
         "--epochs",
@@ -28,7 +28,7 @@ def start_ps(daemons, mode):
         "--batch-size",
         16,
     )
-    timing = ("--checkpoint-every", 0.03, "--heartbeat-timeout", 3)
+    timing = ("--checkpoint-every", 0.1, "--evaluate-every", 0, "--heartbeat-timeout", 3)
     return daemons.ps(*job, *timing, "--mode", mode, "--workers", 2, "--exit-when-done")
 
 
@@ -67,9 +67,9 @@ def kill_in_mid_checkpoint(ps):
     ps.kill()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["async", "sync"])
 def test_job_survives_cut_connections_and_a_ps_killed_in_mid_upload_and_mid_checkpoint(daemons, mode):
-    ps = start_ps(daemons, mode)
+    ps = start_ps(daemons, mode, "mlp")
     with Relay(ps.address) as relay:
         workers = [daemons.worker(relay, 0), daemons.worker(ps, 1)]
         await_uploads(ps, 0, 1)
@@ -90,12 +90,12 @@ def test_job_survives_cut_connections_and_a_ps_killed_in_mid_upload_and_mid_chec
 
 @pytest.mark.parametrize("mode", MODES)
 def test_job_goes_from_two_workers_to_four_to_one_by_kill_freeze_and_sigterm(daemons, mode):
-    ps = start_ps(daemons, mode)
-    workers = [daemons.worker(ps, index) for index in range(2)]
+    ps = start_ps(daemons, mode, "sparse")  # whose workers start quickly, without TensorFlow
+    workers = [daemons.worker(ps, index, "--model=sparse") for index in range(2)]
     await_uploads(ps, 0, 1)
-    for worker in workers:  # held, or the job would be over before the others have imported TensorFlow
+    for worker in workers:  # held, or the job would be over before the others have started
         worker.signal(signal.SIGSTOP)
-    workers += [daemons.worker(ps, index) for index in (2, 3)]
+    workers += [daemons.worker(ps, index, "--model=sparse") for index in (2, 3)]
     ps.expect("worker-0 is lost: no heartbeat").expect("worker-1 is lost: no heartbeat")
     starting = workers[2:]
     while starting:

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from psserver.addresses import free_address
 from psserver.data import load
 from psserver.job import Job
 from psserver.keras.served import ServedModel
@@ -22,15 +23,25 @@ def train(tmp_path, samples, *flags):
 
 
 @pytest.mark.parametrize(
-    ("workers", "samples"),
+    ("workers", "samples", "servers"),
     [
-        pytest.param(2, 103, id="uneven last batch"),
-        pytest.param(3, 20, id="more workers than batches", marks=pytest.mark.slow),
+        pytest.param(2, 103, 1, id="uneven last batch"),
+        pytest.param(3, 20, 3, id="more workers than batches, on three shards", marks=pytest.mark.slow),
     ],
 )
-def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, samples):
+def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, samples, servers):
     summary = train(
-        tmp_path, samples, "--model", SMALL, "--mode=sync", "--workers", workers, "--batch-size=16", "--epochs=4"
+        tmp_path,
+        samples,
+        "--model",
+        SMALL,
+        "--mode=sync",
+        "--workers",
+        workers,
+        "--batch-size=16",
+        "--epochs=4",
+        "--servers",
+        servers,
     )
     job = Job(SMALL, str(tmp_path / "data"), seed=0)
     data = load.for_job(job)
@@ -48,10 +59,9 @@ def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, sa
 @pytest.mark.parametrize(
     "flags",
     [
-        "--mode bounded --max-staleness 1 --codec bf16",
-        "--codec topk --prefetch eager",
+        "--mode bounded --max-staleness 1 --codec topk --prefetch eager --servers 3",
         "--local-steps 3 --codec int8",
-        "--local-steps 3 --mode sync --codec raw",
+        "--local-steps 3 --mode sync --codec bf16",
     ],
 )
 def test_job_learns_with_exact_counts(tmp_path, flags):
@@ -62,13 +72,14 @@ def test_job_learns_with_exact_counts(tmp_path, flags):
 
 @pytest.mark.slow
 def test_finished_job_resumes_with_more_epochs_but_not_with_another_model_or_data(tmp_path):
-    train(tmp_path, 200, "--workers", 1, "--model", "mlp", "--epochs", 2)
+    train(tmp_path, 200, "--workers", 1, "--model", "sparse", "--epochs", 2)
     idx_folder(tmp_path / "other", seed=3)
     for flags, cause in [
-        (("--model", "cnn"), "different model: --model is cnn, and the checkpoint is of mlp"),
+        (("--model", "cnn"), "different model: --model is cnn, and the checkpoint is of sparse"),
         (("--data", "other"), "different data"),
         (("--seed", 1), "different seed"),
         (("--epochs", 1), "raise --epochs"),
     ]:
-        assert_one_line(run("psctl", "run", "--workers", 1, "--out", "out", *flags, cwd=tmp_path), 2, cause)
+        result = run("ps-daemon", "--cluster-spec", free_address(), "--out", "out", *flags, cwd=tmp_path)
+        assert_one_line(result, 2, cause)
     assert train(tmp_path, 200, "--workers", 1, "--epochs", 5)["samples_applied"] == 1000

@@ -68,7 +68,7 @@ def test_killed_launcher_leaves_no_process_either(daemons):
 
 @pytest.mark.slow
 def test_crashed_daemons_are_started_again(daemons, tmp_path):
-    flags = ("--model", "mlp", "--epochs", 60, "--checkpoint-every", 0.2, "--heartbeat-timeout", 3, "--out", "out")
+    flags = ("--model", "sparse", "--epochs", 60, "--checkpoint-every", 0.2, "--heartbeat-timeout", 3, "--out", "out")
     launcher = daemons.start("psctl", "run", *flags).expect("samples/s")
     until(lambda: list((tmp_path / "out").glob("checkpoint-*")))
     for victim in sorted(children(launcher), key=lambda child: child.pid)[:2]:
@@ -81,5 +81,18 @@ def test_crashed_daemons_are_started_again(daemons, tmp_path):
 
 @pytest.mark.slow
 def test_restarts_are_bounded(tmp_path):
-    flags = ("--workers", 1, "--optimizer", "sgd", "--learning-rate", 1e30, "--max-restarts", 1)
+    flags = (
+        "--workers",
+        1,
+        "--model",
+        "sparse",
+        "--task",
+        "regression",
+        "--optimizer",
+        "sgd",
+        "--learning-rate",
+        9,
+        "--max-restarts",
+        1,
+    )
     assert_one_line(run("psctl", "run", *flags, cwd=tmp_path), 1, "worker-0 failed 2 time(s)", "diverged")
