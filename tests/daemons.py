@@ -16,7 +16,7 @@ ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OPE
 
 
 def command(name, *arguments):
-    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+    return [str(Path(sys.executable).parent / name), *map(str, arguments)]
 
 
 def run(name, *arguments, **options):

@@ -1,20 +1,30 @@
-import dataclasses
+"""The manual against the code. tests/jobs/test_install.py runs the README's commands and programs."""
+
 import re
-import subprocess
-import sys
 from pathlib import Path
 
-from psserver.job import Job, option
+import pytest
+
+import worker.command
+from psserver.cli.main import parser
+from psserver.server import command
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-def test_readme_program_prints_what_it_says(daemons):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    program = program.replace("127.0.0.1:9090", daemons.ps("--model", "none").address)
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == program.rpartition("# ")[2]
+def test_manual_has_every_flag():
+    manual = " ".join(page.read_text() for page in PAGES)
+    subcommands = next(action for action in parser()._actions if action.choices).choices.values()
+    actions = [action for each in (command.parser(), worker.command.parser(), *subcommands) for action in each._actions]
+    flags = {action.option_strings[0] for action in actions if action.option_strings} - {"-h"}
+    assert [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)] == []
 
 
-def test_manual_has_every_job_flag():
-    manual = (ROOT / "docs" / "commands.md").read_text()
-    assert [flag.name for flag in dataclasses.fields(Job) if f"`{option(flag.name)}`" not in manual] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target.read_text())]

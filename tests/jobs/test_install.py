@@ -1,6 +1,9 @@
 """The package as others get it. Its dependencies are borrowed from this environment."""
 
 import json
+import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from PIL import Image
+from psserver.addresses import free_address
 from tests import models
+from tests.daemons import Daemons
+from tests.files import stripes
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,9 +29,8 @@ def sh(*arguments, cwd=None):
     return result.stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_runs_beside_a_users_own_worker_py(tmp_path, source):
+def install(tmp_path, source):
+    """The folder of the installed commands, and a user's folder that has its own worker.py and predictor.py."""
     copy, venv, home = tmp_path / "copy", tmp_path / "venv", tmp_path / "home"
     for name in sh("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
@@ -50,5 +58,56 @@ def test_installed_package_runs_beside_a_users_own_worker_py(tmp_path, source):
     assert sh(venv / "bin" / "python", "-c", "import psserver; print(psserver.__file__)", cwd=home).startswith(
         str(venv)
     )
-    sh(venv / "bin" / "psctl", "run", "--model", "worker.py:build", "--epochs", 2, "--out", "out", cwd=home)
+    return venv / "bin", home
+
+
+def test_package_from_git_runs_beside_a_users_own_worker_py(tmp_path):
+    commands, home = install(tmp_path, "git")
+    sh(commands / "psctl", "run", "--model=worker.py:build", "--epochs=2", "--workers=1", "--out=out", cwd=home)
     assert json.loads((home / "out" / "summary.json").read_text())["samples_applied"] == 2 * 1437
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    commands, home = install(tmp_path_factory.mktemp("wheel"), "wheel")
+    (home / "model.py").write_text(blocks("python", "docs/models.md")[0])
+    for index, (pixels, label) in enumerate(zip(*stripes(50, 0), strict=True)):
+        (home / "photos" / f"kind {label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(home / "photos" / f"kind {label}" / f"{index}.png")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{commands}:{os.environ['PATH']}")
+        yield commands, home
+
+
+def blocks(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_readme_commands_for_several_machines_run_from_the_wheel(wheel):
+    (commands, home), port = wheel, str(free_address().port)
+    token, *lines = blocks("sh")[1].replace("node1:9090", str(free_address())).replace("8080", port).splitlines()
+    ps, worker, status = ([commands / name, *flags] for name, *flags in (shlex.split(s, comments=True) for s in lines))
+    sh("sh", "-c", token, cwd=home)
+    with Daemons(home) as daemons:
+        server = daemons.start(*ps)
+        assert daemons.start(*worker).wait() == 0
+        server.expect("still serving").expect(f"the page is at http://127.0.0.1:{port}/")
+        assert "progress 100%" in sh(*status, cwd=home)
+    assert (home / "job" / "model.keras").exists()
+
+
+def test_readme_commands_for_a_model_of_ones_own_run_from_the_wheel(wheel):
+    _, home = wheel
+    sh("sh", "-ec", blocks("sh")[2], cwd=home)
+    assert len(blocks("sh")) == 3  # the first is `make`, which is how this test is run
+    assert list(home.glob("mine/step-*/saved_model.pb"))
+    assert "Time in a step" in (home / "mine" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("program", blocks("python"), ids=["fit", "client"])
+def test_readme_program_prints_what_it_says(wheel, program):
+    commands, home = wheel
+    with Daemons(home) as daemons:
+        daemons.start(commands / "ps-daemon", "--cluster-spec", address := free_address(), "--model", "none")
+        output = sh(commands / "python", "-c", program.replace("127.0.0.1:9090", str(address)), cwd=home)
+    assert output == program.rpartition("# ")[2]
