@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from psserver.limits import SHARDS
 
-GOODPUT = 0.95  # of a link's nominal rate, after Ethernet's, IP's and TCP's headers
+GOODPUT = 0.83  # of a link's nominal rate, when both directions are busy
 CALL_SECONDS = 0.0005  # of ps 0's processor for each exchange, whatever its size
-SHARDED_CALL_SECONDS, FOLLOWER_SECONDS = 0.001, 0.0001  # the same with several ps, and for each of the others
+SHARDED_CALL_SECONDS, FOLLOWER_SECONDS = 0.0018, 0.00027  # the same with several ps, and for each of the others
 
 
 class Codec(NamedTuple):
@@ -16,13 +16,13 @@ class Codec(NamedTuple):
     seconds_per_million: float  # of a ps's processor for an exchange of a million weights, with Adam
 
 
-# From `psctl bench` and the ps's stopwatch.
+# Ratios from `psctl bench`, and times from `benchmarks.shards costs`.
 CODECS = {
-    "raw": Codec(1, 0.005),
-    "lossless": Codec(1.15, 0.011),
+    "raw": Codec(1, 0.007),
+    "lossless": Codec(1.15, 0.013),
     "bf16": Codec(2, 0.008),
-    "int8": Codec(4.5, 0.013),
-    "topk": Codec(72, 0.012),
+    "int8": Codec(4.5, 0.012),
+    "topk": Codec(110, 0.009),
 }
 
 
@@ -36,8 +36,10 @@ def processor_rate(weights: float, codec: str, shards: int) -> float:
     return 1 / (calls + CODECS[codec].seconds_per_million * weights / 1e6 / shards)
 
 
-def capacity(weights: float, codec: str, megabits: float, shards: int) -> float:
-    return min(shards * link_rate(weights, codec, megabits), processor_rate(weights, codec, shards))
+def capacity(weights: float, codec: str, megabits: float, shards: int, workers: int = 0) -> float:
+    """Exchanges a second. Each worker's heartbeat is a call each second too."""
+    spare = 1 - workers * CALL_SECONDS
+    return min(shards * link_rate(weights, codec, megabits), spare * processor_rate(weights, codec, shards))
 
 
 def plan(weights: float, megabits: float, workers: int, step: float) -> tuple[int, str, int]:
@@ -49,7 +51,10 @@ def plan(weights: float, megabits: float, workers: int, step: float) -> tuple[in
                 # With topk a worker gets every version's delta since its last, so its download grows with the team.
                 shared = min(workers, CODECS[codec].ratio / CODECS["lossless"].ratio) if codec == "topk" else 1
                 link = megabits / shared
-                if link_rate(weights, codec, link) >= each and capacity(weights, codec, link, shards) >= workers * each:
+                if (
+                    link_rate(weights, codec, link) >= each
+                    and capacity(weights, codec, link, shards, workers) >= workers * each
+                ):
                     return shards, codec, local_steps
     raise ValueError("no number of local steps is enough")
 

@@ -67,7 +67,7 @@ def main() -> None:
             write(kind, count, Path(small))
             write(kind, 10 * count, Path(large))
             with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-                runs = list(pool.map(measure, [small, large] * 3))
+                runs = list(pool.map(measure, [small, large] * 5))
         (t1, m1), (t10, m10) = (map(statistics.median, zip(*runs[first::2], strict=True)) for first in (0, 1))
         print(f"{kind:7}{count:7,} samples: {t1:.2f} s to {t10:.2f} s, {t10 / t1:.1f}x; ", end="")
         print(f"{m1:.0f} MiB to {m10:.0f} MiB, {m10 / m1:.1f}x", flush=True)

@@ -6,6 +6,7 @@ Each peer is a context manager that yields one exchange. Run as a module, this i
 import contextlib
 import io
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -146,6 +147,7 @@ def ray(count: int) -> Iterator[Exchange]:
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or it is kept in the first HOME
         import ray
 
         class Store:

@@ -15,6 +15,10 @@ class InputError(PSError):
     """Bad usage or input: trying again cannot help. Commands exit with status 2."""
 
 
+class Unreachable(PSError):
+    """No ps answered in time."""
+
+
 class UploadRefused(PSError):
     """A well-formed upload that the ps did not apply, such as one that was too stale."""
 

@@ -5,8 +5,6 @@ import threading
 import time
 from typing import Any
 
-from tqdm import tqdm
-
 import idl
 
 _LINE_EVERY_SECONDS = 5.0
@@ -41,6 +39,8 @@ class Progress:
                 self.say(f"{time.strftime('%H:%M:%S')} {done / total:.0%}: {done:,} of {total:,} samples, {figures}")
 
     def _draw(self, done: int, total: int, figures: str) -> None:
+        from tqdm import tqdm  # here, since every psctl command would pay for it
+
         with self._lock:
             if self._bar is None:
                 self._bar = tqdm(total=total, initial=done, file=sys.stdout, leave=False, bar_format=_BAR)

@@ -17,7 +17,7 @@ from psserver.data import load
 from psserver.data.dataset import Dataset
 from psserver.description import Description
 from psserver.errors import InputError, first_line
-from psserver.job import NO_MODEL, Job
+from psserver.job import NO_MODEL, Job, is_code
 from psserver.keras import runtime
 from psserver.observe import page, summary
 from psserver.store.store import layout_of
@@ -32,8 +32,6 @@ class _Saved:
         self.arrays = checkpoint.arrays[: len(self.layout)]
         self.description = Description.from_json(checkpoint.state["job"]["description"])
         self._architecture = checkpoint.state["job"].get("architecture")
-        if self.description.job.model != NO_MODEL and self.description.form is None:
-            raise InputError(f"{source} does not say what its model takes")
 
     def require_model(self) -> None:
         if self.description.job.model == NO_MODEL:
@@ -54,6 +52,7 @@ class _Saved:
 
         job = self.description
         assert job.form is not None and job.job.model is not None
+        given = given if is_code(given) else None
         network = None if given else definition.from_architecture(self._architecture)
         if network is None:
             network = definition.from_file(

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import idl
 from psserver.client.connection import Connection
-from psserver.errors import InputError, PSError, first_line
+from psserver.errors import InputError, PSError, Unreachable, first_line
 from psserver.security import Credentials
 from psserver.spec import Address, ClusterSpec, Source
 
@@ -107,7 +107,7 @@ class Channel:
         hint = "is ps-daemon running there"
         if isinstance(trouble, ConnectionError | ssl.SSLError) and not isinstance(trouble, ConnectionRefusedError):
             hint += ", and do both sides agree on TLS"
-        return PSError(f"cannot reach {where} after {patience:g} s ({cause}); {hint}?", idl.ErrorCode.NOT_READY)
+        return Unreachable(f"cannot reach {where} after {patience:g} s ({cause}); {hint}?", idl.ErrorCode.NOT_READY)
 
     def _drop(self) -> None:
         with self._lock:

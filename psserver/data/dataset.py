@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -73,7 +74,8 @@ class Dataset:
     def signature(self) -> str:
         """Equal where the training samples are, however their files were saved."""
         x, digest = self.train.x, xxhash.xxh3_64()
-        for array in (*((x.starts, x.columns, x.values) if isinstance(x, SparseRows) else (x,)), self.train.y):
+        inputs = (x.starts, x.columns, x.values) if isinstance(x, SparseRows) else self.train.blocks()
+        for array in itertools.chain(inputs, [self.train.y]):
             digest.update(bytes_of(array))
         return f"{len(self.train):,} samples of {self.input_shape}, checksum {digest.hexdigest()}"
 

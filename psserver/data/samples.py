@@ -16,9 +16,24 @@ from psserver.layout import Array
 _SPARSE_BLOCK_ROWS = 4096
 
 
+class _Chosen:
+    """Some rows of an array, which are read only when they are indexed."""
+
+    def __init__(self, array: Array, rows: Array) -> None:
+        self._array, self._rows = array, rows
+        self.shape, self.ndim, self.dtype = (len(rows), *array.shape[1:]), array.ndim, array.dtype
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, wanted: Array | slice) -> Array:
+        taken: Array = self._array[self._rows[wanted]]
+        return taken
+
+
 @dataclass(frozen=True)
 class Samples:
-    x: Any  # as stored: an array, perhaps memory-mapped, or SparseRows
+    x: Any  # as stored: an array, perhaps memory-mapped, or what indexes like one
     y: Array
 
     def __len__(self) -> int:
@@ -32,8 +47,11 @@ class Samples:
         x = self.x
         if isinstance(x, SparseRows):
             return Samples(SparseRows.joined(x[part] for part in spool.blocks(rows, _SPARSE_BLOCK_ROWS)), self.y[rows])
-        parts = spool.blocks(rows, spool.block_rows(x.shape, x.dtype))
-        return Samples(spool.collect(x[part] for part in parts), self.y[rows])
+        return Samples(_Chosen(x, rows) if x.nbytes > spool.IN_MEMORY_BYTES else x[rows], self.y[rows])
+
+    def blocks(self) -> Iterator[Array]:
+        """Dense inputs, a few MiB at a time."""
+        return spool.blocks(self.x, spool.block_rows(self.x.shape, self.x.dtype))
 
     @classmethod
     def joined(cls, parts: Iterable[tuple[object, "Samples"]]) -> "Samples":

@@ -8,6 +8,7 @@ import numpy as np
 from keras import layers
 
 from psserver.data.dataset import Dataset
+from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
 from psserver.job import SPARSE_MODEL
@@ -44,9 +45,10 @@ def _unscaling(data: Dataset) -> list[Any]:
     return [layers.Rescaling(float(y.std()) or 1.0, float(y.mean())), *shaped]
 
 
-def _column_ranges(x: Any) -> Array:
-    if not isinstance(x, SparseRows):
-        ranges: Array = x.max(axis=0).astype(np.float64) - x.min(axis=0)
+def _column_ranges(samples: Samples) -> Array:
+    if not isinstance(x := samples.x, SparseRows):
+        ends = np.array([(block.min(axis=0), block.max(axis=0)) for block in samples.blocks()], np.float64)
+        ranges: Array = np.ptp(ends, axis=(0, 1))
         return ranges
     highest, lowest = np.zeros((2, x.shape[1]), np.float32)
     np.maximum.at(highest, x.columns, x.values)
@@ -60,7 +62,7 @@ def _scaling(name: str, data: Dataset) -> Any:
     sample = np.asarray(x[:: max(1, len(x) // count)], np.float64)
     if x.ndim == 2 and name != "cnn":
         # A table's columns have their own units. The range keeps a rarely set column from being blown up.
-        spreads = np.maximum(sample.std(axis=0), _column_ranges(x) / 2)
+        spreads = np.maximum(sample.std(axis=0), _column_ranges(data.train) / 2)
         return layers.Normalization(
             mean=sample.mean(axis=0).tolist(), variance=np.where(spreads, spreads**2, 1).tolist()
         )

@@ -22,7 +22,7 @@ from psserver import limits, stopwatch
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
 from psserver.description import Description
-from psserver.errors import InputError, PSError
+from psserver.errors import InputError, PSError, Unreachable
 from psserver.layout import Array, Layout, Version
 from psserver.server.budget import Budget
 from psserver.server.changes import await_any
@@ -125,10 +125,12 @@ class Follower(ConnectionCalls):
                 return error
             try:
                 self._play(shard, depot)
+            except (InputError, Unreachable) as error:
+                return error
             except PSError as error:
                 self._depot = None
-                if isinstance(error, InputError) or self._signalled.is_set():
-                    return error if isinstance(error, InputError) else None
+                if self._signalled.is_set():
+                    return None
                 log.info("%s", error)
             else:
                 return None

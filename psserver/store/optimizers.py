@@ -89,10 +89,7 @@ def _momentum(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Arr
 
 def _adam(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     m, v = slots
-    np.square(g, out=scratch)
-    scratch *= 1 - o.beta2
-    _decay(v, o.beta2, count)
-    v += scratch
+    _track_squares(v, g, scratch, o.beta2, count)
     if o.momentum:
         g *= 1 - o.momentum
         _decay(m, o.momentum, count)
@@ -114,10 +111,7 @@ def _adagrad(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Arra
 
 def _rmsprop(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, rate: float, count: int) -> None:
     m, v = slots
-    np.square(g, out=scratch)
-    scratch *= 1 - o.beta2
-    _decay(v, o.beta2, count)
-    v += scratch
+    _track_squares(v, g, scratch, o.beta2, count)
     g *= -rate
     g /= np.sqrt(np.add(v, o.epsilon, out=scratch), out=scratch)
     if o.momentum:
@@ -136,6 +130,13 @@ def _ftrl(o: Optimizer, w: Array, g: Array, slots: list[Array], scratch: Array, 
     root = np.sqrt(total, out=scratch)
     linear += g - (root - before) / rate * w
     g[:] = (np.clip(linear, -o.l1, o.l1) - linear) / np.maximum(root / rate + 2 * o.l2, 1e-30) - w
+
+
+def _track_squares(mean: Array, g: Array, scratch: Array, factor: float, count: int) -> None:
+    np.square(g, out=scratch)
+    scratch *= 1 - factor
+    _decay(mean, factor, count)
+    mean += scratch
 
 
 def _decay(slot: Array, factor: float, count: int) -> None:

@@ -11,8 +11,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-
 from PIL import Image
+
 from psserver.addresses import free_address
 from tests import models
 from tests.daemons import Daemons

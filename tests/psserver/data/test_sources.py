@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,10 +111,10 @@ def test_large_data_is_memory_mapped_and_reads_the_same(tmp_path, monkeypatch, k
     else:
         source = idx_folder(tmp_path / "data", 3000)
         source = shutil.make_archive(source, "tar", source) if kind == "tar" else source
-    expected = read(source)
+    expected, before = read(source), Path("/proc/self/maps").read_text().splitlines()
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(spool, "BLOCK_BYTES", 5000)
     data = read(source)
     assert data.signature == expected.signature
-    stored = getattr(data.train.x, "values", data.train.x)
-    assert not stored.flags.writeable and not stored.flags.owndata
+    np.testing.assert_array_equal(data.leased(7, 20, 0).x, expected.leased(7, 20, 0).x)
+    assert any("(deleted)" in line for line in set(Path("/proc/self/maps").read_text().splitlines()) - set(before))
