@@ -74,7 +74,7 @@ def curves(data: str) -> None:
             f"  {codec}: {samples[-1] / at[-1]:,.0f} samples/s, accuracy {accuracy[-1]:.3f} at {at[-1]:.0f} s",
             flush=True,
         )
-    axes.set(xlabel="seconds of training", ylabel=f"accuracy on {_SCORED:,} test images", ylim=(0.5, 0.95))
+    axes.set(xlabel="seconds of training", ylabel=f"accuracy on {_SCORED:,} test images", ylim=(0, 1))
     axes.set_title("Fashion-MNIST, two workers behind one 100 Mbit/s link")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
