@@ -80,6 +80,15 @@ class Gain(layers.Layer):
         return x * self.gain
 
 
+class _Unsavable(layers.Identity):
+    def __init__(self, thing):
+        super().__init__()
+
+
+def unsavable(input_shape, num_classes):
+    return _compiled(input_shape, num_classes, [_Unsavable(object())], "sgd")
+
+
 def own_loss(labels, outputs):
     return keras.ops.sqrt(1 + keras.losses.sparse_categorical_crossentropy(labels, outputs))
 

@@ -22,6 +22,10 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     if job.model in BUILT_IN_MODELS:
         return builtin.build(job.model, data), data
     model = from_file(job.model, data.input_shape, data.outputs)
+    try:
+        keras.saving.serialize_keras_object(model)
+    except Exception as error:  # now, rather than when the job has been trained
+        raise InputError(f"Keras cannot save {job.model}: {usercode.explain(error)}") from None
     if not data.classes and loss_name(model).startswith("sparse_categorical"):
         raise InputError(data.why_no_classes or f"{job.model} has a loss for classes, but --task is regression")
     if job.task is None and data.classes_are_numbers and _regresses(model, data):

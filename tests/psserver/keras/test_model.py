@@ -98,6 +98,7 @@ def test_inputs_may_be_flat_or_single_but_not_misshapen(data):
         ("broken", r"models.py line \d+: ZeroDivisionError"),
         ("absent", "no function 'absent'"),
         ("constrained", "constraint on"),
+        ("unsavable", "Keras cannot save .*get_config"),
         ("uncompiled", "compile"),
         ("too_narrow", "2 outputs, but the data has 4 classes"),
     ],
