@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 from psserver.errors import InputError, PSError, first_line
 
+_PASSWORD = re.compile(r"[^/]*//[^/@]*:[^/@]*@")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "hdfs": "pyarrow", "http": "aiohttp", "https": "aiohttp", "gs": "gcsfs"}
 
 
@@ -17,29 +19,22 @@ def is_url(name: str | None) -> bool:
     return "://" in (name or "")
 
 
-def check_driver(url: str) -> None:
-    import fsspec
-
-    scheme = url.partition("://")[0]
-    if urlsplit(url).password is not None:
-        # The URL goes into logs, checkpoints and the job's description.
-        raise InputError(f"the {scheme}:// URL holds a password; give credentials in the environment instead")
-    try:
-        fsspec.get_filesystem_class(scheme)
-    except ImportError as error:
-        remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else first_line(error)
-        raise InputError(f"{scheme}:// needs a driver: {remedy}") from None
-    except ValueError:
-        raise InputError(f"{url}: fsspec knows no store called {scheme}") from None
-
-
 def open_store(url: str) -> tuple[Any, str]:
     """The file system, and the URL's path in it."""
     import fsspec
 
-    check_driver(url)
+    scheme = url.partition("://")[0]
+    if _PASSWORD.match(url):
+        # The URL goes into logs, checkpoints and the job's description.
+        raise InputError(f"the {scheme}:// URL holds a password; give credentials in the environment instead")
+    if scheme not in {*fsspec.available_protocols(), *fsspec.registry}:
+        raise InputError(f"{url}: fsspec knows no store called {scheme}")
     with _reading(url):
-        store, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        try:
+            store, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        except ImportError as error:
+            remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else first_line(error)
+            raise InputError(f"{scheme}:// needs a driver: {remedy}") from None
     return store, path.rstrip("/")
 
 

@@ -11,7 +11,7 @@ from psserver.client.status import Status
 from psserver.observe import figures, text
 
 _CLEAR = "\x1b[H\x1b[J"
-_SECOND_LINE = ("updates", "refused", "last checkpoint", "checkpoint age")
+_FIRST_LINE = ("progress", "samples", "time left", "training time", "samples/s")
 
 
 def status(args: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def status(args: argparse.Namespace) -> None:
 
 
 def status_text(now: Status) -> str:
-    shown = [(name in _SECOND_LINE, f"{name} {value}") for name, value in figures.headline(now.as_json()).items()]
+    shown = [(name not in _FIRST_LINE, f"{name} {value}") for name, value in figures.headline(now.as_json()).items()]
     lines = [
         ", ".join([f"{now.state} at step {now.version.step:,}", *(figure for second, figure in shown if not second)]),
         ", ".join(figure for second, figure in shown if second),

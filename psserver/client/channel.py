@@ -30,13 +30,14 @@ class Target:
     credentials: Credentials
     patience: float  # seconds for which to keep trying
     silence: float  # seconds without a byte after which a connection counts as dead
+    shards: tuple[Address, ...] = ()  # as the spec lists them
 
     @classmethod
     def of(cls, source: Source, timeout: float, token: str | None = None, tls_ca: str | None = None) -> "Target":
         if not isinstance(timeout, int | float) or not 0 <= timeout < 2**31:
             raise InputError(f"timeout is {timeout!r}, expected seconds from 0")
         spec = ClusterSpec.load(source)
-        return cls(spec.ps[0], Credentials.of(spec, token, tls_ca), timeout, max(timeout, _SHORTEST_SILENCE))
+        return cls(spec.ps[0], Credentials.of(spec, token, tls_ca), timeout, max(timeout, _SHORTEST_SILENCE), spec.ps)
 
 
 class Channel:

@@ -105,6 +105,8 @@ class Session:
         if description.layout is None:
             return
         layout, addresses = Layout.of(description.layout), description.shards or ()
+        if len(addresses) == len(self._target.shards):  # this machine's own way to them, which may be a tunnel
+            addresses = list(map(str, self._target.shards))
         with self._learning:
             if (route := self._route) is not None:
                 if difference := layout.difference(route.layout) or layout.difference_by_name(route.layout):

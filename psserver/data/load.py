@@ -78,7 +78,7 @@ def check_exists(source: str) -> None:
     if usercode.is_function(source):
         usercode.split(source)
     elif remote.is_url(source):
-        remote.check_driver(source)
+        remote.open_store(source)
     elif source not in DATA_SETS and not files.matches(source):
         kinds = f"a file, a folder, a glob, a URL, FILE.py:FUNCTION or one of {', '.join(DATA_SETS)}"
         raise InputError(f"no data at {source}; give {kinds}")

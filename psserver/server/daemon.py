@@ -1,7 +1,6 @@
 """The life of ps 0: start the services, checkpoint as it goes, export at the end, and stop cleanly."""
 
 import contextlib
-import json
 import logging
 import signal
 import socket
@@ -18,9 +17,7 @@ from predictor import events
 from psserver import limits
 from psserver.errors import PSError, first_line
 from psserver.folder import Folder
-from psserver.observe import summary
 from psserver.observe.history import History
-from psserver.observe.tensorboard import EventFile
 from psserver.server.budget import Budget
 from psserver.server.changes import await_any
 from psserver.server.checkpoints import Checkpoints
@@ -30,9 +27,9 @@ from psserver.server.live_model import LiveModel
 from psserver.server.monitor import Monitor
 from psserver.server.options import Options
 from psserver.server.peer import Peer
-from psserver.server.pools import Pool
 from psserver.server.predict_service import PredictService
 from psserver.server.preparation import Prepared
+from psserver.server.results import Results
 from psserver.server.store_service import StoreService
 from psserver.spec import Address
 from psserver.store.checkpoint import Checkpoint
@@ -44,7 +41,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _GOODBYE_SECONDS = 15.0
 _EXPORT_RETRY_SECONDS = 5.0
-_EVENTS_SECONDS = 5.0
 
 
 class StartAgain(Exception):
@@ -66,9 +62,7 @@ class Daemon:
         self._evaluation = None if live is None else Evaluation(service, live, job, folder.place)
         self._checkpoints = Checkpoints(service, prepared, folder)
         self._budget = Budget(options.max_in_flight, options.policy.stall_timeout / 3)
-        self._disk, self._signalled = Pool(1), Event()
-        self._events: EventFile | None = None
-        self._scores: dict[str, float | None] = {}
+        self._signalled = Event()
         if checkpoint is not None:
             service.store.restore(checkpoint)
             self._monitor.note_checkpoint(coordinator.version)
@@ -80,6 +74,7 @@ class Daemon:
             self._budget.capacity = max(options.max_in_flight, blobs.largest_size(service.store.layout))
         if service.leader is not None:
             service.leader.save = self._checkpoints.save
+        self.results = Results(service, self._predict, self._evaluation, prepared.description, folder.place)
 
     def _largest_blob(self) -> int:
         if not self._service.store.initialized:
@@ -89,12 +84,6 @@ class Daemon:
 
     def _new_peer(self) -> Peer:
         return Peer(self._budget, self._largest_blob, trusted=self._options.credentials.token is None)
-
-    def document(self) -> dict[str, Any]:
-        """What summary.json holds, as of now."""
-        early = self._evaluation is not None and self._evaluation.stopped_early
-        extra = {"stopped_early": early, **self._monitor.history.as_json(), "arrivals": self._predict.past_arrivals()}
-        return summary.document(self.status(), self._prepared.description, self._scores) | extra
 
     def status(self) -> idl.Status:
         return self._service.get_global_status()
@@ -122,9 +111,9 @@ class Daemon:
             leader.stop_others()
         listener.close()
         if not service.exported.is_set():
-            log.info("stopwatches\n%s", summary.tables(self.status()))
+            self.results.log_stopwatches()
             with contextlib.suppress(OSError):
-                self._write_observations()
+                self.results.write_so_far()
         for task in tasks:
             if task.dead and isinstance(failure := task.value or task.exception, BaseException):
                 raise failure
@@ -141,9 +130,7 @@ class Daemon:
             self._checkpoints.keep,
         ]
         if self._evaluation is not None:
-            self._events = EventFile(self._service.coordinator.version.step)
-            self._monitor.on_point = self._evaluation.on_scores = self._events.add
-            loops += [self._evaluation.take_versions, self._evaluation.score_versions, self._keep_events]
+            loops += [self._evaluation.take_versions, self._evaluation.score_versions, self.results.keep_events]
         return loops
 
     def _tick(self) -> None:
@@ -154,29 +141,6 @@ class Daemon:
             if self._service.leader is not None:
                 self._service.leader.expire()
             gevent.sleep(_TICK_SECONDS)
-
-    def _keep_events(self) -> None:
-        while True:
-            gevent.sleep(_EVENTS_SECONDS)
-            self._write_events()
-
-    def _write_events(self) -> None:
-        if (events := self._events) is not None:
-            with contextlib.suppress(OSError):  # checkpoints warn of a full disk, and these are kept for later
-                self._disk.run(lambda: events.write(self._folder.place))
-
-    def _write_observations(self) -> None:
-        self._monitor.tick()
-        self._write_events()
-        if (timeline := self._monitor.timeline) is not None:
-            self._write("timeline.json", timeline.as_json())
-
-    def _write(self, name: str, text: str) -> None:
-        def write() -> None:
-            with self._folder.place.replacing(name) as path:
-                path.write_text(text + "\n")
-
-        self._disk.run(write)
 
     def _await_goodbyes(self) -> None:
         """Workers should hear of the end from the ps, not by finding it gone, and they leave their stopwatches."""
@@ -201,7 +165,7 @@ class Daemon:
         while True:
             try:
                 self._checkpoints.save()
-                self._export()
+                self.results.write_all()
                 break
             except (OSError, PSError) as error:
                 if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
@@ -215,13 +179,3 @@ class Daemon:
             log.info("still serving; psctl stop ends this ps")
             Event().wait()
         return None
-
-    def _export(self) -> None:
-        assert self._evaluation is not None
-        self._scores = self._evaluation.final()
-        self._write_observations()
-        document = self.document() | {"state": "exported"}
-        self._write(summary.FILE, json.dumps(document, indent=2))
-        log.info("stopwatches\n%s", summary.tables(self.status()))
-        for line in summary.closing_lines(document, self._folder.name):
-            log.info("%s", line)

@@ -63,7 +63,11 @@ def _respond(request: dict[str, Any], daemon: Daemon, token: str | None) -> Resp
     if path == "/metrics":
         return "200 OK", metrics.CONTENT_TYPE, metrics.render(Status.of(daemon.status()))
     if path == "/":
-        return "200 OK", "text/html; charset=utf-8", page.render(daemon.document(), live=True).encode(errors="replace")
+        return (
+            "200 OK",
+            "text/html; charset=utf-8",
+            page.render(daemon.results.document(), live=True).encode(errors="replace"),
+        )
     return "404 Not Found", _TEXT, b"there are /, /metrics and /healthz\n"
 
 

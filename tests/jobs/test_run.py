@@ -68,15 +68,18 @@ def test_killed_launcher_leaves_no_process_either(daemons):
 
 @pytest.mark.slow
 def test_crashed_daemons_are_started_again(daemons, tmp_path):
-    flags = ("--model", "sparse", "--epochs", 60, "--checkpoint-every", 0.2, "--heartbeat-timeout", 3, "--out", "out")
-    launcher = daemons.start("psctl", "run", *flags).expect("samples/s")
+    flags = ("--model", "sparse", "--epochs", 40, "--checkpoint-every", 0.2, "--heartbeat-timeout", 3, "--out", "out")
+    launcher = daemons.start("psctl", "run", "--servers", 2, *flags).expect("samples/s")
     until(lambda: list((tmp_path / "out").glob("checkpoint-*")))
-    for victim in sorted(children(launcher), key=lambda child: child.pid)[:2]:
+    for victim in [child for child in children(launcher) if "--index=0" in child.cmdline()]:  # a ps and a worker
         victim.kill()
+    launcher.expect("resuming from step")
+    until(lambda: launcher.output.count("ps 1 attached") == 2)
+    next(child for child in children(launcher) if {"--index=1", "--servers=2"} <= set(child.cmdline())).kill()
     assert launcher.wait() == 0, launcher.output
+    assert "ps 1 has lost its share" in launcher.output
     assert "ps failed (killed by SIGKILL); restart 1 of 3" in launcher.output
-    assert "resuming from step" in launcher.output
-    assert json.loads((tmp_path / "out" / "summary.json").read_text())["samples_applied"] == 60 * 1437
+    assert json.loads((tmp_path / "out" / "summary.json").read_text())["samples_applied"] == 40 * 1437
 
 
 @pytest.mark.slow

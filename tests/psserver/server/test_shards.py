@@ -1,5 +1,6 @@
 """Several ps as real processes, against one."""
 
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 from psserver import Client, PSError
 from psserver.wire.codecs import BY_NAME
 from tests.daemons import Daemons, assert_one_line, run, until
+from tests.sockets import Relay
 
 PLAIN = ("--model", "none", "--learning-rate", 1)
 WEIGHTS = {"big": np.zeros((900, 100), "f4"), "rest": np.zeros(9_999, "f4"), "one": np.float32(0), "n": np.arange(2)}
@@ -92,6 +94,15 @@ def test_each_shard_carries_its_share_when_one_tensor_is_nine_tenths(three):
             client.exchange(ONES)
         until(lambda: traffic().sum() > 200 * 2 * 400_000)
         np.testing.assert_allclose(traffic(), traffic().mean(), rtol=0.1)
+
+
+def test_client_reaches_the_shards_by_its_own_spec(three, tmp_path):
+    with Relay(three[2].address) as tunnel:
+        (tmp_path / "spec.json").write_text(json.dumps({"ps": [three[0].address, three[1].address, tunnel.address]}))
+        tunnel.after(1000, up=False)
+        with Client(tmp_path / "spec.json") as client:
+            assert list(client.download()) == list(WEIGHTS)
+        assert tunnel.fired.is_set()  # so a download that was cut on one shard was repeated, too
 
 
 def test_wrong_calls_say_where_to_go_and_change_nothing(three):

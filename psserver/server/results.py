@@ -1,0 +1,83 @@
+"""What ps 0 writes beside its checkpoints and models: TensorBoard's events, the timeline and summary.json."""
+
+import contextlib
+import json
+import logging
+from typing import Any
+
+import gevent
+
+from psserver.description import Description
+from psserver.observe import summary
+from psserver.observe.tensorboard import EventFile
+from psserver.places import Place
+from psserver.server.evaluation import Evaluation
+from psserver.server.pools import Pool
+from psserver.server.predict_service import PredictService
+from psserver.server.store_service import StoreService
+
+log = logging.getLogger(__name__)
+
+_EVENTS_SECONDS = 5.0
+
+
+class Results:
+    def __init__(
+        self,
+        service: StoreService,
+        predict: PredictService,
+        evaluation: Evaluation | None,
+        description: Description,
+        place: Place,
+    ) -> None:
+        self._service, self._predict, self._evaluation = service, predict, evaluation
+        self._description, self._place, self._disk = description, place, Pool(1)
+        self._events = EventFile(service.coordinator.version.step)
+        self._scores: dict[str, float | None] = {}
+        if evaluation is not None:  # a plain store has no TensorFlow to write events with
+            service.monitor.on_point = evaluation.on_scores = self._events.add
+
+    def document(self) -> dict[str, Any]:
+        """What summary.json holds, as of now."""
+        return {
+            **summary.document(self._service.get_global_status(), self._description, self._scores),
+            "stopped_early": self._evaluation is not None and self._evaluation.stopped_early,
+            **self._service.monitor.history.as_json(),
+            "arrivals": self._predict.past_arrivals(),
+        }
+
+    def keep_events(self) -> None:
+        while True:
+            gevent.sleep(_EVENTS_SECONDS)
+            self._write_events()
+
+    def write_so_far(self) -> None:
+        monitor = self._service.monitor
+        monitor.tick()
+        self._write_events()
+        if monitor.timeline is not None:
+            self._write("timeline.json", monitor.timeline.as_json())
+
+    def write_all(self) -> None:
+        assert self._evaluation is not None
+        self._scores = self._evaluation.final()
+        self.write_so_far()
+        document = self.document() | {"state": "exported"}
+        self._write(summary.FILE, json.dumps(document, indent=2))
+        self.log_stopwatches()
+        for line in summary.closing_lines(document, self._place.name):
+            log.info("%s", line)
+
+    def log_stopwatches(self) -> None:
+        log.info("stopwatches\n%s", summary.tables(self._service.get_global_status()))
+
+    def _write_events(self) -> None:
+        with contextlib.suppress(OSError):  # checkpoints warn of a full disk, and these are kept for later
+            self._disk.run(lambda: self._events.write(self._place))
+
+    def _write(self, name: str, text: str) -> None:
+        def write() -> None:
+            with self._place.replacing(name) as path:
+                path.write_text(text + "\n")
+
+        self._disk.run(write)
