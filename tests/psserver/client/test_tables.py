@@ -57,7 +57,7 @@ def test_rows_take_deltas_and_parameters_and_a_table_takes_a_whole_gradient(clie
 def test_traffic_follows_the_rows_touched(client, address):
     with Client(address, name="few rows") as client:
         client.exchange({"t": np.ones((100, 2))}, rows={"t": np.arange(100)})
-        (own,) = (worker for worker in client.get_global_status().workers if worker["name"] == "few rows")
+        *_, own = (worker for worker in client.get_global_status().workers if worker["name"] == "few rows")
     assert 0 < own["bytes_up"] + own["bytes_down"] < TABLE.nbytes / 50
 
 
