@@ -124,12 +124,13 @@ def test_worker_with_a_different_model_is_turned_away(job):
     assert_one_line(result, 2, "the model mlp differs from the ps's", "6 tensors, expected 11")
 
 
-@pytest.mark.slow
 def test_worker_with_other_data_or_no_ps_says_so(job):
-    other = idx_folder(job.folder / "other", seed=5)
-    assert_one_line(run("worker-daemon", "--cluster-spec", job.spec, "--data", other), 2, "differs from the ps's")
+    other, quick = idx_folder(job.folder / "other", seed=5), "--model=sparse"  # which imports no TensorFlow
+    assert_one_line(
+        run("worker-daemon", "--cluster-spec", job.spec, quick, "--data", other), 2, "the data in", "differs"
+    )
     nowhere = ("--cluster-spec", free_address(), "--connect-timeout", 0)
-    assert_one_line(run("worker-daemon", *nowhere), 1, "cannot reach ps 0")
+    assert_one_line(run("worker-daemon", quick, *nowhere), 1, "cannot reach ps 0")
 
 
 def test_stop_ends_all_and_the_job_resumes_to_an_export_that_predicts_as_the_ps_does(job):

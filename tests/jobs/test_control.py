@@ -48,11 +48,11 @@ def test_regression_that_gets_worse_stops_early_and_keeps_its_best_model(tmp_pat
 
 def test_one_command_line_takes_every_role_and_the_job_survives_each_shard_being_killed(daemons, tmp_path, monkeypatch):
     cluster = {"ps": [str(free_address()) for _ in range(2)], "chief": ["localhost:1"], "worker": ["localhost:2"]}
-    flags = ("--model", "sparse", "--data", idx_folder(tmp_path / "data", 2000), "--epochs", 30, "--out", "out")
+    flags = ("--model", "sparse", "--data", idx_folder(tmp_path / "data", 2000), "--epochs", 40, "--out", "out")
 
     def start(role, index):
         monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": role, "index": index}}))
-        return daemons.start("psctl", "run", *flags, "--checkpoint-every", 0.1)
+        return daemons.start("psctl", "run", *flags, "--mode", "sync", "--checkpoint-every", 0.1)
 
     shards, evaluator = [start("ps", 0), start("ps", 1)], start("evaluator", 0).expect("evaluates")
     workers = [start("chief", 0), start("worker", 0)]
@@ -73,6 +73,6 @@ def test_one_command_line_takes_every_role_and_the_job_survives_each_shard_being
     for daemon in (*shards, *workers, evaluator):
         assert daemon.wait() == 0, daemon.output
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
-    assert (summary["samples_applied"], summary["test_accuracy"]) == (60_000, 1)
+    assert (summary["samples_applied"], summary["test_accuracy"]) == (80_000, 1)
     assert {"worker-0", "worker-1", "evaluator-0"} <= {worker["name"] for worker in summary["workers"]}
-    assert "after epoch 30" in evaluator.output
+    assert "after epoch 40" in evaluator.output

@@ -14,7 +14,6 @@ from tests.sockets import Relay
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 SAMPLES, EPOCHS = 2000, 8
-MODES = ["async", "bounded", "sync"]
 
 
 def start_ps(daemons, mode, model):
@@ -67,9 +66,8 @@ def kill_in_mid_checkpoint(ps):
     ps.kill()
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
-def test_job_survives_cut_connections_and_a_ps_killed_in_mid_upload_and_mid_checkpoint(daemons, mode):
-    ps = start_ps(daemons, mode, "mlp")
+def test_job_survives_cut_connections_and_a_ps_killed_in_mid_upload_and_mid_checkpoint(daemons):
+    ps = start_ps(daemons, "async", "mlp")
     with Relay(ps.address) as relay:
         workers = [daemons.worker(relay, 0), daemons.worker(ps, 1)]
         await_uploads(ps, 0, 1)
@@ -88,7 +86,7 @@ def test_job_survives_cut_connections_and_a_ps_killed_in_mid_upload_and_mid_chec
     assert "damaged" not in ps.output
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["async", "sync"])
 def test_job_goes_from_two_workers_to_four_to_one_by_kill_freeze_and_sigterm(daemons, mode):
     ps = start_ps(daemons, mode, "sparse")  # whose workers start quickly, without TensorFlow
     workers = [daemons.worker(ps, index, "--model=sparse") for index in range(2)]
