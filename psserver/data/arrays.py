@@ -1,8 +1,11 @@
 """NumPy's .npz and .npy files, and arrays that a function gives. Nothing is unpickled."""
 
 import contextlib
+import io
+import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from psserver.errors import InputError, first_line
 from psserver.layout import Array
 
 _X, _Y = ("x", "images", "features", "data", "arr_0"), ("y", "labels", "targets", "target", "arr_1")
+_CHECKED_BYTES = 1 << 18
+_LOCAL_LENGTHS_AT = 26  # in a zip member's header: of the name and the extra field, which its data follows
 
 Members = Mapping[str, Callable[[], Array]]
 
@@ -35,6 +40,19 @@ def _read_npy(stream: IO[bytes]) -> Array:
     return spool.read(stream, shape or (1,), dtype).reshape(shape)
 
 
+def _read_member(stream: IO[bytes], archive: zipfile.ZipFile, name: str) -> Array:
+    entry = archive.getinfo(name)
+    stored = entry.compress_type == zipfile.ZIP_STORED and spool.is_plain_file(stream)
+    with archive.open(entry) as member:
+        if not stored or entry.file_size <= spool.IN_MEMORY_BYTES:
+            return _read_npy(member)
+        while member.read(_CHECKED_BYTES):  # which verifies its checksum
+            pass
+    stream.seek(entry.header_offset + _LOCAL_LENGTHS_AT)
+    stream.seek(sum(struct.unpack("<HH", stream.read(4))), io.SEEK_CUR)
+    return _read_npy(stream)
+
+
 @contextlib.contextmanager
 def _members(file: File) -> Iterator[Members]:
     """Each is read when it is called, a block at a time."""
@@ -45,7 +63,7 @@ def _members(file: File) -> Iterator[Members]:
                 return
             with zipfile.ZipFile(stream) as archive:
                 yield {
-                    name.lower().removesuffix(".npy"): lambda name=name: _read_npy(archive.open(name))
+                    name.lower().removesuffix(".npy"): partial(_read_member, stream, archive, name)
                     for name in archive.namelist()
                 }
     except ValueError as error:

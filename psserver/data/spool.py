@@ -1,6 +1,8 @@
 """Collects rows into one array, which moves to a temporary file and is memory-mapped once it is large."""
 
+import io
 import math
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -70,10 +72,21 @@ def blocks(values: Any, rows: int) -> Iterator[Any]:
     return (values[start : start + rows] for start in range(0, max(1, len(values)), rows))
 
 
+def is_plain_file(stream: IO[bytes]) -> bool:
+    """Whether it can be mapped where it lies."""
+    return isinstance(getattr(stream, "raw", None), io.FileIO)
+
+
 def read(stream: IO[bytes], shape: tuple[int, ...], dtype: Any) -> Array:
     """An array from its bytes in C order, in this machine's byte order. EOFError gives the bytes that there were."""
     kind, spool, got = np.dtype(dtype), Spool(), 0
     row_bytes = math.prod(shape[1:]) * kind.itemsize
+    if (size := shape[0] * row_bytes) > IN_MEMORY_BYTES and kind.isnative and is_plain_file(stream):
+        start = stream.tell()
+        if os.fstat(stream.fileno()).st_size >= start + size:
+            mapped = np.asarray(np.memmap(stream, kind, "r", start, shape))
+            stream.seek(start + size)
+            return mapped
     for rows in blocks(range(shape[0]), block_rows(shape, kind)):
         data = b"".join(stream.read(len(part)) for part in blocks(range(len(rows) * row_bytes), BLOCK_BYTES))
         got += len(data)

@@ -118,3 +118,20 @@ def test_large_data_is_memory_mapped_and_reads_the_same(tmp_path, monkeypatch, k
     assert data.signature == expected.signature
     np.testing.assert_array_equal(data.leased(7, 20, 0).x, expected.leased(7, 20, 0).x)
     assert any("(deleted)" in line for line in set(Path("/proc/self/maps").read_text().splitlines()) - set(before))
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data/train-images-idx3-ubyte"])
+def test_large_uncompressed_file_is_mapped_where_it_lies_and_still_checked(tmp_path, monkeypatch, name):
+    x, y = stripes(3000, 0)
+    np.savez(tmp_path / "data.npz", y=y, x=np.asfortranarray(x / 7))
+    idx_folder(tmp_path / "data", 3000, suffix="")
+    expected = read(source := tmp_path / name.partition("/")[0]).signature
+    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 10_000)
+    data = read(source)
+    assert data.signature == expected
+    assert str(tmp_path / name) in Path("/proc/self/maps").read_text()
+    content = (tmp_path / name).read_bytes()
+    (tmp_path / name).unlink()
+    (tmp_path / name).write_bytes(content[:-1] if source.is_dir() else content[:9000] + b"spoilt" + content[9006:])
+    with pytest.raises(InputError, match="cannot read"):
+        read(source)
