@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from psserver.data import spool
 from psserver.data.files import File
 from psserver.data.form import Form
 from psserver.data.samples import Samples
@@ -71,8 +70,8 @@ def read(files: Sequence[File], form: Form | None, label_column: str | None) -> 
     if form is None:
         first = int(x.columns.min(initial=1))
         form = Form((x.shape[1] - first,), first_index=first)
-    columns = spool.collect(block - form.first_index for block in spool.blocks(x.columns, spool.BLOCK_BYTES // 8))
-    return Samples(SparseRows(x.starts, columns, x.values, math.prod(form.shape)), np.concatenate(labels)), form
+    x.columns -= form.first_index
+    return Samples(SparseRows(x.starts, x.columns, x.values, math.prod(form.shape)), np.concatenate(labels)), form
 
 
 def inputs(file: File, form: Form) -> Any:

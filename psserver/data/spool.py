@@ -53,7 +53,7 @@ class Spool:
             return self._blocks[0] if len(self._blocks) == 1 else np.concatenate(self._blocks)
         self._spill()
         with self._file:
-            return np.asarray(np.memmap(self._file, self._like.dtype, "r", shape=(self.rows, *self._like.shape[1:])))
+            return np.asarray(np.memmap(self._file, self._like.dtype, "r+", shape=(self.rows, *self._like.shape[1:])))
 
 
 def collect(blocks: Iterable[Array]) -> Array:
