@@ -34,11 +34,11 @@ def status(args: argparse.Namespace) -> None:
 
 
 def status_text(now: Status) -> str:
-    shown = [(name not in _FIRST_LINE, f"{name} {value}") for name, value in figures.headline(now.as_json()).items()]
-    lines = [
-        ", ".join([f"{now.state} at step {now.version.step:,}", *(figure for second, figure in shown if not second)]),
-        ", ".join(figure for second, figure in shown if second),
-    ]
+    first = [f"{now.state} at step {now.version.step:,}"]
+    second: list[str] = []
+    for name, value in figures.headline(now.as_json()).items():
+        (first if name in _FIRST_LINE else second).append(f"{name} {value}")
+    lines = [", ".join(first), ", ".join(second)]
     if now.workers:
         lines += ["", text.table(figures.HEADER, figures.rows(now.workers), left=3)]
     if now.shards:

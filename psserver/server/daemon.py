@@ -55,8 +55,8 @@ class Daemon:
         generation = max(time.time_ns() // 10**6, saved.get("generation", 0) + 1)
         queue: Queue[events.Event] = Queue(limits.EVENT_QUEUE)
         coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, log.info)
-        self._monitor = Monitor(coordinator, History.restore(saved.get("history")), timeline=bool(job.timeline))
-        self._service = service = StoreService(coordinator, self._monitor, prepared.description, options, queue.put)
+        monitor = Monitor(coordinator, History.restore(saved.get("history")), timeline=bool(job.timeline))
+        self._service = service = StoreService(coordinator, monitor, prepared.description, options, queue.put)
         live = None if prepared.model is None else LiveModel(prepared.model, service)
         self._predict = PredictService(service, queue, live)
         self._evaluation = None if live is None else Evaluation(service, live, job, folder.place)
@@ -65,7 +65,7 @@ class Daemon:
         self._signalled = Event()
         if checkpoint is not None:
             service.store.restore(checkpoint)
-            self._monitor.note_checkpoint(coordinator.version)
+            monitor.note_checkpoint(coordinator.version)
             applied = coordinator.totals.samples_applied
             log.info("resuming from step %d, with %s samples applied", coordinator.version.step, f"{applied:,}")
         elif prepared.model is not None:
@@ -137,7 +137,7 @@ class Daemon:
         while True:
             self._service.coordinator.expire()
             self._service.notify()
-            self._monitor.tick()
+            self._service.monitor.tick()
             if self._service.leader is not None:
                 self._service.leader.expire()
             gevent.sleep(_TICK_SECONDS)
