@@ -13,6 +13,7 @@ from psserver.job import SPARSE_MODEL, Job
 FILE = "summary.json"
 
 _TOO_MUCH_WAITING = 0.2
+_RELAPSE_LOSS_FACTOR, _RELAPSE_ACCURACY_DROP = 2.0, 0.02
 
 
 def document(status: idl.Status, description: Description, scores: dict[str, float | None]) -> dict[str, Any]:
@@ -48,10 +49,33 @@ def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
         f"applied {samples:,} samples in {seconds:.1f} s{rate}, mean staleness {summary['mean_staleness']:.1f}",
         summary["advice"],
         better and f"best.keras is from after epoch {best['epoch']}, at test loss {best['test_loss']:.4f}",
+        _relapse(summary),
         f"wrote model.keras and summary.json to {folder}",
         scores_text(summary),
     ]
     return [line for line in lines if line]
+
+
+def _relapse(summary: dict[str, Any]) -> str | None:
+    """A warning if the job ended far below an earlier version that was not kept."""
+    scored = [point for point in summary["evaluations"] if point["test_loss"] is not None]
+    if summary["best"] or not scored:
+        return None
+    earlier = min(scored, key=lambda point: point["test_loss"])
+    loss, accuracy = summary["test_loss"], summary["test_accuracy"]
+    if loss is not None and not 0 < _RELAPSE_LOSS_FACTOR * earlier["test_loss"] < loss:
+        return None
+    # A loss near zero can double while the same samples stay right.
+    if (
+        None not in (accuracy, earlier["test_accuracy"])
+        and earlier["test_accuracy"] - accuracy <= _RELAPSE_ACCURACY_DROP
+    ):
+        return None
+    steadier = ", and --schedule cosine steadies the end" if summary["job"]["schedule"] == "constant" else ""
+    return (
+        f"warning: the model was better after epoch {earlier['epoch']} ({scores_text(earlier)}); "
+        f"--evaluate-every 1 keeps the best version{steadier}"
+    )
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
