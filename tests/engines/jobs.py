@@ -34,11 +34,12 @@ def stack(shape, classes):
 
 
 def own_model(folder):
-    """A model file that imports a package beside it."""
+    """The flags for a model file that imports a package beside it."""
     (folder / "helpers").mkdir()
     (folder / "helpers" / "stack.py").write_text(HELPER)
     (folder / "net.py").write_text(MODEL)
-    return f"{folder}/net.py:build"
+    # The default job's schedule. At a constant rate, stale gradients set off spikes, and a job can end in one.
+    return "--model", f"{folder}/net.py:build", "--schedule", "cosine"
 
 
 @contextlib.contextmanager
@@ -79,7 +80,7 @@ def assert_done(launcher, out, address, survivor):
     assert launcher.wait() == 0, launcher.output
     summary = json.loads((out / "summary.json").read_text())
     assert summary["samples_applied"] == SAMPLES
-    assert summary["test_accuracy"] >= 0.96
+    assert summary["test_accuracy"] >= 0.96, launcher.output
     assert "the job is finished" in (out / "logs" / f"{survivor}.log").read_text()
     assert until(lambda: not daemons_of(address), "the daemons to end")
 

@@ -39,7 +39,7 @@ def two_nodes(tmp_path, monkeypatch):
 
 
 def test_job_on_two_nodes_survives_the_loss_of_a_ray_worker(two_nodes, daemons, tmp_path):
-    flags = ("--model", jobs.own_model(tmp_path), "--servers", 2, "--heartbeat-timeout", 3, "--out", "out")
+    flags = (*jobs.own_model(tmp_path), "--servers", 2, "--heartbeat-timeout", 3, "--out", "out")
     resources = ("--worker-cpus", 1, "--worker-memory", 500, "--ps-memory", 100)
     launcher = daemons.start("psctl", "run", "--engine", "ray", "--engine-address", HEAD, *resources, *flags)
     address, (victim, survivor) = jobs.training_workers(launcher, tmp_path / "out")

@@ -59,7 +59,7 @@ def _two_nodes():
 
 
 def test_submitted_job_trains_on_both_nodes(daemons, tmp_path):
-    launcher = daemons.start("psctl", "run", "--engine", "slurm", "--model", jobs.own_model(tmp_path), "--out", "out")
+    launcher = daemons.start("psctl", "run", "--engine", "slurm", *jobs.own_model(tmp_path), "--out", "out")
     address, workers = jobs.training_workers(launcher, tmp_path / "out")
     assert {worker.environ()["SLURMD_NODENAME"] for worker in workers} == {"n1", "n2"}
     jobs.assert_done(launcher, tmp_path / "out", address, "worker-1")

@@ -19,7 +19,7 @@ def _on_loopback(monkeypatch, tmp_path):
 
 
 def test_submitted_job_on_two_executors_survives_a_killed_worker(daemons, tmp_path):
-    flags = ("--model", jobs.own_model(tmp_path), "--heartbeat-timeout", 3, "--out", "out")
+    flags = (*jobs.own_model(tmp_path), "--heartbeat-timeout", 3, "--out", "out")
     launcher = daemons.start("spark-submit", *TWO_EXECUTORS, EXAMPLES / "spark_job.py", *flags)
     address, (victim, survivor) = jobs.training_workers(launcher, tmp_path / "out")
     names = jobs.name_of(victim), jobs.name_of(survivor)
