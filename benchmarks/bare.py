@@ -5,7 +5,7 @@ import runpy
 import sys
 
 from psserver.server.monitor import Monitor
-from psserver.stopwatch import Stopwatch
+from psserver.timing import Stopwatch
 
 if __name__ == "__main__":
     del sys.argv[0]

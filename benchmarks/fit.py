@@ -6,8 +6,8 @@ import sys
 import threading
 
 from benchmarks import harness
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from psserver.keras import runtime
 
 

@@ -16,8 +16,8 @@ import xxhash
 with atheris.instrument_imports(include=["psserver"]):
     import idl
     from psserver.errors import PSError
-    from psserver.layout import Array, Layout, Tensor
-    from psserver.store import checkpoint
+    from psserver.storage import checkpoint
+    from psserver.tensors.layout import Array, Layout, Tensor
     from psserver.wire import blobs, messages, pieces
     from psserver.wire.codecs import CODECS
 

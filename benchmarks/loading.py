@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from psserver.limits import MIB
 from tests.files import write_idx
 

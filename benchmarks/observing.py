@@ -16,8 +16,8 @@ import urllib.request
 
 from benchmarks import harness
 from psserver import Client
-from psserver.addresses import free_address
-from psserver.security import TOKEN_VARIABLE
+from psserver.config.addresses import free_address
+from psserver.config.security import TOKEN_VARIABLE
 
 FLAGS = ("--data", harness.FASHION, "--evaluate-every", 0)
 

@@ -19,8 +19,8 @@ import numpy as np
 
 from benchmarks import harness
 from psserver import Client
-from psserver.addresses import free_address
-from psserver.layout import Array
+from psserver.config.addresses import free_address
+from psserver.tensors.layout import Array
 
 RATE = 0.01
 _BLOCK = 1 << 16

@@ -6,7 +6,7 @@ import time
 
 from benchmarks import harness
 from psserver import Client
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 
 WORKERS, KILLS = 2, 3
 

@@ -22,8 +22,8 @@ import psutil
 
 from benchmarks import cost_model, harness
 from psserver import Client
-from psserver.addresses import free_address
-from psserver.security import TOKEN_VARIABLE
+from psserver.config.addresses import free_address
+from psserver.config.security import TOKEN_VARIABLE
 
 WEIGHTS, CLIENTS, SECONDS = 813_258, 8, 20  # as in the built-in CNN
 FEATURES, RATE, PROCESSES = 100, 0.125, 4
@@ -132,8 +132,7 @@ def costs() -> None:
             spent = (sum(psutil.Process(first.pid).cpu_times()[:2]) - before) / rounds
         expected = 1 / cost_model.processor_rate(weights, codec, count)
         print(
-            f"{count} ps, {weights:,} weights, {codec}: {1e3 * spent:.2f} ms; modelled {1e3 * expected:.2f}",
-            flush=True,
+            f"{count} ps, {weights:,} weights, {codec}: {1e3 * spent:.2f} ms; modelled {1e3 * expected:.2f}", flush=True
         )
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import harness
 from psserver import Client, PredictClient
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from psserver.wire.codecs import BY_NAME
 
 BASELINE = ("--codec", "raw", "--blocking", "--prefetch", "off")

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import harness
 from psserver import Client, PredictClient
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from psserver.limits import MIB
 from psserver.wire.codecs import BY_NAME
 

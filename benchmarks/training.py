@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 
 Summary = dict[str, Any]
 SEEDS = (0, 1, 2)

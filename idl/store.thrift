@@ -208,6 +208,7 @@ struct WorkerStatus {
   4: required Totals totals,
   5: optional Report report,
   6: optional map<string, double> step,   // seconds in each part of a recent step
+  7: optional bool is_worker,             // as it said on joining
 }
 
 struct ShardStatus {
@@ -251,7 +252,9 @@ service Store {
   bool initialize(1: required list<Tensor> layout, 2: required Blob blob) throws (1: Failure failure),
 
   // The caller makes up its session id, so that it outlives a restart of the ps.
-  void join(1: required string session, 2: string name = "", 3: string device = "")
+  // The ps waits for a worker's goodbye, and keeps it for the summary. If `is_worker` is left out, a caller
+  // that names its device is one.
+  void join(1: required string session, 2: string name = "", 3: string device = "", 4: bool is_worker)
       throws (1: Failure failure),
   JobState heartbeat(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
   void leave(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),

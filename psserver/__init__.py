@@ -2,7 +2,7 @@
 
 from psserver.client.client import Client
 from psserver.client.predict import PredictClient
+from psserver.config.spec import ClusterSpec
 from psserver.errors import PSError, UploadRefused
-from psserver.spec import ClusterSpec
 
 __all__ = ["Client", "ClusterSpec", "PSError", "PredictClient", "UploadRefused"]

@@ -13,14 +13,15 @@ import numpy as np
 from psserver.cli import run as command
 from psserver.client.channel import Target
 from psserver.client.session import Session
+from psserver.config.flags import JobFlags
+from psserver.config.models import NO_MODEL
 from psserver.data import spool
 from psserver.errors import InputError, PSError, first_line
-from psserver.job import NO_MODEL, Job
 from psserver.launch.cluster import Cluster
-from psserver.launch.engine import Local, Plan
+from psserver.launch.engine import LaunchPlan, Local
 from psserver.launch.spark import Spark
 from psserver.launch.task import cause_in
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 from psserver.wire import codecs
 
 __all__ = ["fit", "run"]
@@ -68,8 +69,8 @@ def fit(
     if not getattr(model, "built", False) or not model.compiled:
         raise InputError("`build` must give a compiled Keras model that has an Input layer")
     with tempfile.TemporaryDirectory(prefix="psserver-") as out:
-        job = Job(model=NO_MODEL, out=out)
-        plan = Plan(job, 0, bind=Spark(Plan(job, 0), frame.sparkSession).host)
+        job = JobFlags(model=NO_MODEL, out=out)
+        plan = LaunchPlan(job, 0, bind=Spark(LaunchPlan(job, 0), frame.sparkSession).host)
         with Cluster(plan, Local(plan), lambda _: None) as cluster:
             callback = partial(ParameterServer, cluster.spec, local_steps=local_steps, codec=codec, token=cluster.token)
             callback(copies=workers)  # so that a bad argument is refused here

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 
 PATIENCE = 120
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -11,7 +11,7 @@ from thriftpy2.thrift import TMessageType
 import idl
 from psserver import ClusterSpec
 from psserver.client.connection import Connection
-from psserver.security import Credentials
+from psserver.config.security import Credentials
 from psserver.wire import messages
 from psserver.wire.frames import Frames
 from psserver.wire.pieces import Assembly

@@ -3,26 +3,28 @@
 import dataclasses
 
 import idl
-from psserver import usercode
+from psserver.config import usercode
+from psserver.config.description import Description
+from psserver.config.flags import JobFlags
+from psserver.config.job import DATA_SETS, Job, option
+from psserver.config.models import NO_MODEL, is_code
 from psserver.data import files
-from psserver.description import Description
 from psserver.errors import InputError
-from psserver.job import DATA_SETS, NO_MODEL, OPTIMIZER_FLAGS, Job, is_code, option
-from psserver.remote import is_url
+from psserver.storage.remote import is_url
 
 # A worker may set these for itself. The signatures then show whether its model and data are the ps's.
 _OWN = ("model", "data", "test_data", "codec", "prefetch", "blocking")
 _IGNORED = ("out", "checkpoint_every", "workers", "init_from")
 
 
-def job_for_worker(flags: Job, spec: Job, ps: Description, *, evaluates: bool = False) -> Job:
+def job_for_worker(flags: JobFlags, spec: JobFlags, ps: Description, *, evaluates: bool = False) -> Job:
     if ps.job.model == NO_MODEL:
         raise InputError("the ps is a plain store (--model none), so it has no job for a worker")
-    decided = ps.job.over(Job(optimizer=ps.optimizer.name, **{k: getattr(ps.optimizer, k) for k in OPTIMIZER_FLAGS}))
+    decided = JobFlags(**vars(ps.optimizer), optimizer=ps.optimizer.name).applied_to(ps.job)
     for name, value in flags.given().items():
         if name not in (*_OWN, *_IGNORED) and value != getattr(decided, name):
             raise InputError(f"{option(name)} is {value} here but {getattr(decided, name)} on the ps, which decides it")
-    job = flags.over(ps.job)
+    job = flags.applied_to(ps.job)
     for name in ("model", "data", *["test_data"] * evaluates):
         theirs, own = getattr(job, name), getattr(spec, name)
         if getattr(flags, name) is not None or theirs is None:

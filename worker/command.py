@@ -11,18 +11,21 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import idl
-from psserver import commands, stopwatch
+from psserver import timing
 from psserver.client import heartbeat
 from psserver.client.channel import Channel, Target
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session
+from psserver.config import commands
+from psserver.config.description import Description
+from psserver.config.flags import JobFlags
+from psserver.config.job import Job, number
+from psserver.config.models import traits
 from psserver.data import load, providers
 from psserver.data.dataset import Dataset
-from psserver.description import Description
 from psserver.errors import InputError
-from psserver.job import SPARSE_MODEL, Job, number
 from psserver.keras import runtime
-from psserver.layout import Layout
+from psserver.tensors.layout import Layout
 from psserver.wire import codecs
 from worker import agreement, evaluator
 from worker.loop import Loop, Trainer
@@ -42,21 +45,9 @@ def parser() -> argparse.ArgumentParser:
     add("--index", type=number(int, 0), metavar="N", help="names this worker, and picks its GPU")
     add("--evaluator", action="store_true", help="do not train; print the test scores after each epoch")
     add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="default auto")
-    add(
-        "--connect-timeout",
-        type=seconds,
-        default=60,
-        metavar="SECONDS",
-        help="to wait for the ps (default 60)",
-    )
-    add(
-        "--reconnect-timeout",
-        type=seconds,
-        default=900,
-        metavar="SECONDS",
-        help="for it to return (default 900)",
-    )
-    Job.add_flags(parser)
+    add("--connect-timeout", type=seconds, default=60, metavar="SECONDS", help="to wait for the ps (default 60)")
+    add("--reconnect-timeout", type=seconds, default=900, metavar="SECONDS", help="for it to return (default 900)")
+    JobFlags.add_to(parser)
     return parser
 
 
@@ -68,18 +59,17 @@ def main() -> int:
 
 
 def _work(args: argparse.Namespace) -> None:
-    spec, flags = commands.spec_from_flags(args), Job.from_flags(args)
+    spec, flags = commands.spec_from_flags(args), JobFlags.from_arguments(args)
     target = Target.of(spec, args.connect_timeout)
     if flags.data is not None:
         load.check_exists(flags.data)
     index = commands.index_from_flags(args, "evaluator" if args.evaluator else "worker")
     # First, since the ps is importing TensorFlow too. The sparse model trains without it.
-    in_numpy = flags.model == SPARSE_MODEL and not (args.evaluator or providers.may_use_tensorflow(flags.data))
+    in_numpy = traits(flags.model).has_table and not (args.evaluator or providers.may_use_tensorflow(flags.data))
     device = "cpu" if in_numpy else runtime.start(args.device, index or 0)
     message = _describe(target)
     description = Description.from_json(message.job)
     job = agreement.job_for_worker(flags, spec.job, description, evaluates=args.evaluator)
-    assert job.codec and job.prefetch and job.heartbeat_timeout
 
     name = (
         f"{socket.gethostname()}:{os.getpid()}"
@@ -106,7 +96,7 @@ def _work(args: argparse.Namespace) -> None:
     finally:
         prefetcher.close(finish=False)
     log.info("the job %s", "was stopped" if loop.state == idl.JobState.STOPPING else "is finished")
-    log.info("stopwatch\n%s", stopwatch.table(name, session.stopwatch.timings()))
+    log.info("stopwatch\n%s", timing.format_timings(name, session.stopwatch.timings()))
 
 
 def _describe(target: Target) -> idl.Description:
@@ -133,9 +123,9 @@ def _check_model(job: Job, ps: Description, layout: Layout, model: "Model") -> N
 
 
 def _trainer(job: Job, data: Dataset, ps: Description, layout: Layout) -> Trainer:
-    if (job.model == SPARSE_MODEL) != (ps.job.model == SPARSE_MODEL):
+    if traits(job.model).has_table != traits(ps.job.model).has_table:
         raise InputError(f"the model {job.model} differs from the ps's {ps.job.model}")
-    if job.model == SPARSE_MODEL:
+    if traits(job.model).has_table:
         from worker.sparse_trainer import SparseTrainer
 
         return SparseTrainer(data, layout)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import idl
 from psserver.client.session import Session
+from psserver.config.job import Job
 from psserver.data.dataset import Dataset
-from psserver.job import Job
 from psserver.observe.summary import scores_text
 
 if TYPE_CHECKING:

@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 import idl
+from psserver.client import local_steps
+from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
-from psserver.job import Job
-from psserver.keras import definition, optimizers, roles
+from psserver.keras import definition, optimizers
 from psserver.keras.model import Model
-from psserver.layout import Array, Rows
-from psserver.store.optimizers import Optimizer
+from psserver.optim.optimizers import Optimizer
+from psserver.tensors.layout import Array, Rows
 
 Batch = tuple[Array, Array]
 
@@ -25,7 +26,7 @@ class KerasTrainer(Model):
         # The weights come from the ps. Dropout must differ between workers, and between one's lives.
         keras.utils.set_random_seed(secrets.randbits(31))
         self._optimizer = optimizers.to_keras(optimizer) if job.local_steps != 1 else None
-        super().__init__(str(job.model), *definition.for_job(job, data))
+        super().__init__(job.model, *definition.for_job(job, data))
         if self._optimizer is not None:
             self._optimizer.build(list(self._with_role(idl.Role.TRAINABLE).values()))
 
@@ -37,7 +38,7 @@ class KerasTrainer(Model):
 
     def warm_up(self) -> None:
         """Trace and run once before any lease is held. The first download undoes its effect."""
-        with self.blamed("in a training step"):
+        with self.user_errors("in a training step"):
             if self._optimizer is None:
                 self._step(*self.batch(self.data.train[:2]))
             elif not tf.config.functions_run_eagerly():
@@ -69,20 +70,14 @@ class KerasTrainer(Model):
         return loss
 
     def train(self, weights: Sequence[Array], batches: Sequence[Batch], rate: float) -> tuple[float, dict[int, Array]]:
-        with self.blamed("in a training step"):
+        with self.user_errors("in a training step"):
             self.load(weights)
             if self._optimizer is None:
                 loss, tensors = self._step(*batches[0])
                 arrays = {position: np.asarray(tensor) for position, tensor in tensors.items()}
+                arrays |= local_steps.batch_statistics(self.layout, weights, arrays, 1)
             else:
                 self._optimizer.learning_rate = max(rate, 1e-12)  # FTRL divides by it
                 loss = np.mean([self._step(*batch) for batch in batches])
-                arrays = self._changes(weights)
-        return float(loss), arrays | roles.unblended(self.layout, weights, arrays, len(batches))
-
-    def _changes(self, before: Sequence[Array]) -> dict[int, Array]:
-        arrays = {p: array for p, array in enumerate(self.weights.read()) if self.layout[p].role != idl.Role.FROZEN}
-        for position, array in arrays.items():
-            if self.layout[position].role == idl.Role.TRAINABLE:
-                array -= before[position]
-        return arrays
+                arrays = local_steps.changes(self.layout, weights, self.weights.read(), len(batches))
+        return float(loss), arrays

@@ -8,15 +8,16 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 import idl
+from psserver.client import local_steps
 from psserver.client.outgoing import Outgoing
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session, Wanted
 from psserver.client.snapshot import Snapshot
+from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.errors import PSError
-from psserver.job import Job
-from psserver.layout import Array, Layout, Rows, Version
+from psserver.tensors.layout import Array, Layout, Rows, Version
 
 log = logging.getLogger("psserver.worker")
 
@@ -93,14 +94,11 @@ class Loop:
             if receipt is None or (
                 receipt.outcome == idl.Outcome.APPLIED and Version.of(receipt.version) > snapshot.version
             ):
-                for position, delta in sent.arrays.items():
-                    if self._trainer.layout[position].role == idl.Role.TRAINABLE:
-                        weights[position] = weights[position] + sent.scale * delta
+                return local_steps.with_delta(self._trainer.layout, weights, sent)
         return weights
 
     def _batches(self, lease: idl.Lease) -> list[Any]:
         size, seed = self._job.batch_size, self._job.seed
-        assert size is not None and seed is not None
         part = self._trainer.data.leased(lease.start, lease.stop, seed)
         return [self._trainer.batch(part[i : i + size]) for i in range(0, len(part), size)]
 

@@ -9,7 +9,7 @@ from scipy import sparse, special
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
-from psserver.layout import Array, Layout, Rows
+from psserver.tensors.layout import Array, Layout, Rows
 
 _TABLE, _BIAS = 0, 1
 

@@ -19,16 +19,16 @@ from typing import Any
 
 import numpy as np
 
-from psserver import commands
-from psserver.addresses import free_address
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
+from psserver.config import commands
+from psserver.config.addresses import free_address
+from psserver.config.security import TOKEN_VARIABLE
 from psserver.errors import PSError
 from psserver.keras import runtime
 from psserver.launch.process import PS, Process, python
 from psserver.limits import MIB, PIECE_BYTES
 from psserver.observe import text
-from psserver.security import TOKEN_VARIABLE
 
 SIZES = (64, 1024, 64 * 1024, MIB, 4 * MIB, 16 * MIB, 100 * MIB)
 _SECONDS_PER_SIZE, _MOST_ROUNDS = 0.4, 2000
@@ -125,9 +125,9 @@ def report_text(report: dict[str, Any]) -> str:
     )
     return "\n".join(
         [
-            text.table(("echo", "rounds", "p50 ms", "p99 ms", "MB/s"), echoes),
+            text.columns(("echo", "rounds", "p50 ms", "p99 ms", "MB/s"), echoes),
             f"\nOne step of a CNN with {report['parameters']:,} parameters; the exchange is estimated for this link.",
-            text.table(header, costs),
+            text.columns(header, costs),
             f"\nThe fastest codec for this link is {report['fastest_codec']}: --codec {report['fastest_codec']}",
         ]
     )

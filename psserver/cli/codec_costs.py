@@ -9,17 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 import idl
+from psserver.config.job import Job
 from psserver.data import load
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
-from psserver.job import Job
 from psserver.keras import builtin
 from psserver.keras.model import Model
-from psserver.layout import Array, Layout, Version
-from psserver.server import downloads
-from psserver.store.shard import Published
+from psserver.server.shards import downloads
+from psserver.store.shard import Snapshot
+from psserver.tensors.layout import Array, Layout, Version
 from psserver.wire import blobs, codecs
-from psserver.wire.feedback import UploadEncoder
+from psserver.wire.codecs.feedback import UploadEncoder
 
 _BATCH, _WARM_STEPS, _MEASURED_STEPS = 64, 40, 8
 
@@ -68,7 +68,7 @@ def _up(layout: Layout, gradients: list[list[Array]], codec: int) -> dict[str, f
 def _down(layout: Layout, weights: list[list[Array]], codec: int) -> dict[str, float]:
     """What a worker that is one version behind is sent."""
     encoder = downloads.encoder_for(codec)
-    published, have, rounds = Published.first(layout, Version(1, 0), weights[0]), None, []
+    published, have, rounds = Snapshot.first(layout, Version(1, 0), weights[0]), None, []
     for arrays in weights:
         published = published.successor(dict(enumerate(arrays)))
         began = time.perf_counter()
@@ -89,9 +89,4 @@ def _round(
 
 def _medians(layout: Layout, rounds: list[tuple[float, float, float]]) -> dict[str, float]:
     size, encode, decode = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
-    return {
-        "bytes": size,
-        "ratio": layout.nbytes / size,
-        "encode_ms": 1e3 * encode,
-        "decode_ms": 1e3 * decode,
-    }
+    return {"bytes": size, "ratio": layout.nbytes / size, "encode_ms": 1e3 * encode, "decode_ms": 1e3 * decode}

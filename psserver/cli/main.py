@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from psserver import commands
 from psserver.cli import bench, predict, queries, results, run, status
-from psserver.job import POSITIVE, number
+from psserver.config import commands
+from psserver.config.job import POSITIVE, number
 
 Action = Callable[[argparse.Namespace], None]
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from psserver import commands, limits
+from psserver import limits
 from psserver.cli.queries import open_channel
 from psserver.client.predict import PredictClient
+from psserver.config import commands
+from psserver.config.description import Description
+from psserver.config.form import fits
 from psserver.data import load
-from psserver.data.form import fits
-from psserver.description import Description
 from psserver.errors import PSError
 from psserver.observe import text
 
@@ -69,4 +70,4 @@ def _table(results: list[dict[str, Any]], *, classes: bool) -> str:
         for result in results
         for row, outputs in enumerate(result["outputs"])
     ]
-    return text.table(("sample", *["class"] * classes, "output", "step"), rows, left=1 + classes)
+    return text.columns(("sample", *["class"] * classes, "output", "step"), rows, left=1 + classes)

@@ -6,9 +6,9 @@ import dataclasses
 import json
 import time
 
-from psserver import commands
 from psserver.client.channel import Channel, Target
 from psserver.client.predict import PredictClient
+from psserver.config import commands
 from psserver.errors import PSError
 from psserver.observe import text
 
@@ -28,7 +28,7 @@ def forecast(args: argparse.Namespace) -> None:
         rows = [
             [a.worker, *(f"{1e3 * s:.1f}" for s in (a.seconds, a.step_seconds, a.deviation_seconds))] for a in arrivals
         ]
-        print(text.table(("worker", "needs weights in ms", "step ms", "deviation ms"), rows))
+        print(text.columns(("worker", "needs weights in ms", "step ms", "deviation ms"), rows))
     else:
         print("no active worker has completed a step")
 

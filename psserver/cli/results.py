@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from psserver import folder, places, remote, usercode
+from psserver.config import usercode
+from psserver.config.description import Description
+from psserver.config.flags import JobFlags
+from psserver.config.models import NO_MODEL, is_code
 from psserver.data import load
 from psserver.data.dataset import Dataset
-from psserver.description import Description
 from psserver.errors import InputError, first_line
-from psserver.job import NO_MODEL, Job, is_code
 from psserver.keras import runtime
 from psserver.observe import page, summary
-from psserver.store.store import layout_of
+from psserver.storage import folder, places, remote
 
 FORMATS = {"keras": ".keras", "savedmodel": "", "npz": ".npz"}
 
@@ -28,8 +29,8 @@ FORMATS = {"keras": ".keras", "savedmodel": "", "npz": ".npz"}
 class _Saved:
     def __init__(self, source: str) -> None:
         checkpoint = folder.find_checkpoint(source)
-        self.source, self.layout, self.step = source, layout_of(checkpoint), checkpoint.state["coordinator"]["step"]
-        self.arrays = checkpoint.arrays[: len(self.layout)]
+        self.source, self.layout, self.step = source, checkpoint.layout, checkpoint.step
+        self.arrays = checkpoint.weights
         self.description = Description.from_json(checkpoint.state["job"]["description"])
         self._architecture = checkpoint.state["job"].get("architecture")
 
@@ -51,7 +52,7 @@ class _Saved:
         from psserver.keras import definition, roles
 
         job = self.description
-        assert job.form is not None and job.job.model is not None
+        assert job.form is not None
         given = given if is_code(given) else None
         network = None if given else definition.from_architecture(self._architecture)
         if network is None:
@@ -124,10 +125,10 @@ def evaluate(args: argparse.Namespace) -> None:
     saved = _Saved(args.source)
     saved.require_model()
     job = saved.description
-    assert job.form is not None and job.job.model is not None
+    assert job.form is not None
     runtime.start("cpu")
     if args.test_data is not None:
-        source = str(Job(test_data=args.test_data).anchored(Path()).test_data)
+        source = str(JobFlags(test_data=args.test_data).anchored(Path()).test_data)
         test = load.for_test(source, job.form).ready(source, job.form, job.classes)
         data = Dataset(test, test, job.classes, job.form)
     else:

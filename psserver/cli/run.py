@@ -6,16 +6,17 @@ import signal
 import sys
 from typing import Any
 
-from psserver import commands, environment
 from psserver.cli.progress import Progress
-from psserver.client.channel import Channel, Target
+from psserver.config import commands, environment
+from psserver.config.flags import JobFlags
+from psserver.config.job import COUNT, new_run_folder, number, option
+from psserver.config.models import NO_MODEL
 from psserver.data import load
 from psserver.errors import InputError, PSError
-from psserver.job import COUNT, NO_MODEL, Job, new_run_folder, number, option
 from psserver.keras import runtime
 from psserver.launch import slurm
 from psserver.launch.cluster import Cluster
-from psserver.launch.engine import Engine, Local, Plan, Resources
+from psserver.launch.engine import Engine, LaunchPlan, Local, Resources
 from psserver.launch.process import PS, WORKER
 from psserver.launch.ray import Ray
 from psserver.launch.spark import Spark
@@ -51,11 +52,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for role in ("worker", "ps"):
         for name, (parse, metavar) in _RESOURCES.items():
             add(f"--{role}-{name}", type=parse, metavar=metavar, help=f"for each {role}")
-    Job.add_flags(parser)
+    JobFlags.add_to(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.engine is None and (task := environment.task()) is not None:
+    if args.engine is None and (task := environment.assignment()) is not None:
         _take_part(args, task)
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup is respected
@@ -68,8 +69,8 @@ def run(args: argparse.Namespace) -> None:
         train(plan, engine)
 
 
-def plan_from(args: argparse.Namespace) -> Plan:
-    job = Job.from_flags(args).over(Job(workers=2, out=str(new_run_folder())))
+def plan_from(args: argparse.Namespace) -> LaunchPlan:
+    job = JobFlags.from_arguments(args).over(JobFlags(workers=2, out=str(new_run_folder())))
     if job.model == NO_MODEL:
         raise InputError("--model none has nothing to train; start a plain store with ps-daemon")
     for name, engines in _ENGINES_OF.items():
@@ -78,7 +79,7 @@ def plan_from(args: argparse.Namespace) -> Plan:
     for source in filter(None, (job.data, job.test_data)):
         load.check_exists(source)
     worker, ps = (Resources(*(getattr(args, f"{role}_{name}") for name in _RESOURCES)) for role in ("worker", "ps"))
-    return Plan(
+    return LaunchPlan(
         job,
         job.workers or 0,
         args.servers or 1,
@@ -92,7 +93,7 @@ def plan_from(args: argparse.Namespace) -> Plan:
     )
 
 
-def _engine(args: argparse.Namespace, plan: Plan) -> Engine:
+def _engine(args: argparse.Namespace, plan: LaunchPlan) -> Engine:
     if args.engine == "ray":
         return Ray(plan, args.engine_address)
     if args.engine == "spark":
@@ -100,34 +101,32 @@ def _engine(args: argparse.Namespace, plan: Plan) -> Engine:
     return slurm.Slurm(plan) if args.engine == "slurm" else Local(plan)
 
 
-def train(plan: Plan, engine: Engine) -> dict[str, Any]:
+def train(plan: LaunchPlan, engine: Engine) -> dict[str, Any]:
     """The job's summary."""
     before = _summary(plan)
-    with contextlib.closing(Progress()) as progress:
-        cluster = Cluster(plan, engine, progress.say)
-        with cluster, contextlib.closing(Channel(Target.of(cluster.spec, 0, cluster.token))) as channel:
-            while cluster.supervise(_POLL_SECONDS):
-                with contextlib.suppress(PSError):  # the ps is starting, or has just ended
-                    progress.show(channel.call("get_global_status"))
+    with contextlib.closing(Progress()) as progress, Cluster(plan, engine, progress.say) as cluster:
+        while cluster.supervise(_POLL_SECONDS):
+            if (status := cluster.status()) is not None:
+                progress.show(status)
     if (after := _summary(plan)) is None or after == before:
         raise PSError(f"the job was stopped before its end; the same command with --out {plan.job.out} resumes it")
     return after
 
 
-def _summary(plan: Plan) -> dict[str, Any] | None:
+def _summary(plan: LaunchPlan) -> dict[str, Any] | None:
     with contextlib.suppress(OSError, ValueError):
         return summary.read(str(plan.job.out))
     return None
 
 
-def _take_part(args: argparse.Namespace, task: environment.Task) -> None:
+def _take_part(args: argparse.Namespace, task: environment.Assignment) -> None:
     """Become the one daemon that the environment asks of this process."""
     for name in ("servers", "worker_cpus", *_ENGINES_OF):
         if getattr(args, name) is not None:
             raise InputError(f"{option(name)} has no meaning where the environment describes the cluster; add --engine")
     own = ("token_file", "bind", "http_port") if task.role == "ps" else ("token_file", "device")
     flags = [f"{option(name)}={getattr(args, name)}" for name in own if getattr(args, name) is not None]
-    flags += Job.from_flags(args).as_flags()
+    flags += JobFlags.from_arguments(args).as_arguments()
     if task.role == "ps":
-        commands.become(PS, ["--exit-when-done", *["--insecure"] * args.insecure, *flags])
-    commands.become(WORKER, ["--connect-timeout=900", *["--evaluator"] * (task.role == "evaluator"), *flags])
+        commands.exec_daemon(PS, ["--exit-when-done", *["--insecure"] * args.insecure, *flags])
+    commands.exec_daemon(WORKER, ["--connect-timeout=900", *["--evaluator"] * (task.role == "evaluator"), *flags])

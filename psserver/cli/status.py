@@ -7,8 +7,8 @@ import sys
 import time
 
 from psserver.cli.queries import open_channel
-from psserver.client.status import Status
 from psserver.observe import figures, text
+from psserver.observe.status import Status
 
 _CLEAR = "\x1b[H\x1b[J"
 _FIRST_LINE = ("progress", "samples", "time left", "training time", "samples/s")
@@ -40,7 +40,7 @@ def status_text(now: Status) -> str:
         (first if name in _FIRST_LINE else second).append(f"{name} {value}")
     lines = [", ".join(first), ", ".join(second)]
     if now.workers:
-        lines += ["", text.table(figures.HEADER, figures.rows(now.workers), left=3)]
+        lines += ["", text.columns(figures.HEADER, figures.rows(now.workers), left=3)]
     if now.shards:
         rows = [
             [
@@ -51,5 +51,5 @@ def status_text(now: Status) -> str:
             ]
             for index, shard in enumerate(now.shards)
         ]
-        lines += ["", text.table(("shard", "address", "up", "down"), rows, left=2)]
+        lines += ["", text.columns(("shard", "address", "up", "down"), rows, left=2)]
     return "\n".join([*lines, *([""] if now.diagnosis else []), *now.diagnosis])

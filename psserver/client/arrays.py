@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psserver.errors import InputError, first_line
-from psserver.layout import Array, Tensor
+from psserver.tensors.layout import Array, Tensor
 
 Values = Mapping[str, ArrayLike]
 

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 import idl
 from psserver.client.connection import Connection
+from psserver.config.security import Credentials
+from psserver.config.spec import Address, ClusterSpec, Source
 from psserver.errors import InputError, PSError, Unreachable, first_line
-from psserver.security import Credentials
-from psserver.spec import Address, ClusterSpec, Source
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from psserver.client.channel import Target
 from psserver.client.outgoing import Outgoing
 from psserver.client.session import Session, Wanted
 from psserver.client.snapshot import Snapshot
-from psserver.client.status import Status
+from psserver.config.spec import Source
 from psserver.errors import InputError, UploadRefused
-from psserver.layout import Layout, Tensor, Version
-from psserver.spec import Source
+from psserver.observe.status import Status
+from psserver.tensors.layout import Layout, Tensor, Version
 from psserver.wire import codecs
 from psserver.wire import rows as wire_rows
 

@@ -10,11 +10,13 @@ from typing import Any
 from thriftpy2.thrift import TMessageType
 
 import idl
-from psserver import limits, security
+from psserver import limits
+from psserver.config import security
+from psserver.config.spec import Address
 from psserver.errors import InputError, PSError, first_line
-from psserver.layout import Array
-from psserver.spec import Address
-from psserver.wire import buffers, frames, messages, pieces
+from psserver.tensors import buffers
+from psserver.tensors.layout import Array
+from psserver.wire import frames, messages, pieces
 
 _SERVICE_OF = {method: name for name in ("Store", "Predict", "Shards") for method in getattr(idl, name).thrift_services}
 _INPUT_CODES = (idl.ErrorCode.INVALID, idl.ErrorCode.UNAUTHORIZED, idl.ErrorCode.LIMIT)

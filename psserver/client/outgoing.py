@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import idl
-from psserver.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
-from psserver.sharding import Sharding
-from psserver.store.optimizers import Optimizer
+from psserver.optim.optimizers import Optimizer
+from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
+from psserver.tensors.sharding import Sharding
 from psserver.wire import blobs, rows
-from psserver.wire.feedback import Residuals, UploadEncoder
+from psserver.wire.codecs.feedback import Residuals, UploadEncoder
 
 
 class Outgoing(NamedTuple):

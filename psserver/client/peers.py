@@ -7,6 +7,7 @@ from collections.abc import Callable
 import idl
 from psserver.client.channel import Channel
 from psserver.errors import PSError
+from psserver.store.sessions import is_worker
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,11 @@ class Peers:
         self.active = 1
 
     def _all(self) -> list[idl.WorkerStatus]:
-        workers = [worker for worker in self._channel.call("get_global_status").workers if worker.device]
+        workers = [
+            worker
+            for worker in self._channel.call("get_global_status").workers
+            if is_worker(worker.is_worker, worker.device)
+        ]
         self.active = max(1, sum(worker.state == "active" for worker in workers))
         return workers
 

@@ -10,8 +10,8 @@ from psserver import limits
 from psserver.client.arrays import to_array
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
-from psserver.layout import Array, Version
-from psserver.spec import Source
+from psserver.config.spec import Source
+from psserver.tensors.layout import Array, Version
 from psserver.wire import batches
 
 

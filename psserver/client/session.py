@@ -18,11 +18,11 @@ from psserver.client.connection import Connection
 from psserver.client.outgoing import Outgoing, Packed, Packer
 from psserver.client.shards import Shards, Slice
 from psserver.client.snapshot import Snapshot
-from psserver.description import Description
+from psserver.config.description import Description
 from psserver.errors import InputError, PSError
-from psserver.layout import NO_ROWS, Array, Layout, Rows, Version
-from psserver.stopwatch import Stopwatch
-from psserver.store.optimizers import Optimizer
+from psserver.optim.optimizers import Optimizer
+from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
+from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
 
 T = TypeVar("T")
@@ -68,10 +68,10 @@ class Session:
         target: Target,
         codec: int,
         name: str | None = None,
-        device: str = "",
+        device: str | None = None,
         check_job: Callable[[idl.Description], None] = lambda _: None,
     ) -> None:
-        """`check_job` sees the ps's description at each reconnection, and raises if the job has changed."""
+        """A worker gives its `device`. `check_job` sees each description that the ps gives, and may refuse it."""
         self.id = secrets.token_hex(16)
         self.name = name or f"{socket.gethostname()}:{os.getpid()}:{self.id[:4]}"
         self.stopwatch = Stopwatch()
@@ -97,7 +97,9 @@ class Session:
 
     def _greet(self, connection: Connection) -> None:
         self._learn(connection.call("describe"))
-        connection.call("join", session=self.id, name=self.name, device=self._device)
+        connection.call(
+            "join", session=self.id, name=self.name, device=self._device, is_worker=self._device is not None
+        )
 
     def _learn(self, description: idl.Description) -> None:
         self._check_job(description)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import idl
 from psserver import limits
 from psserver.client.connection import Connection
+from psserver.config.spec import parse_address
 from psserver.errors import PSError, first_line
-from psserver.layout import Array, Layout, Rows
-from psserver.sharding import Sharding
-from psserver.spec import parse_address
+from psserver.tensors.layout import Array, Layout, Rows
+from psserver.tensors.sharding import Sharding
 from psserver.wire import blobs
 
 T = TypeVar("T")

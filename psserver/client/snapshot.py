@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from psserver.errors import PSError
-from psserver.layout import Array, Layout, Version
+from psserver.tensors.layout import Array, Layout, Version
 
 
 class Snapshot(Mapping[str, Array]):

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
+from psserver.config.form import Form
+from psserver.config.job import Job
+from psserver.config.models import is_code
 from psserver.data import cells, labels
-from psserver.data.form import Form
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
-from psserver.job import Job, is_code
-from psserver.layout import Array
-from psserver.wire.buffers import bytes_of
+from psserver.tensors.buffers import bytes_of
+from psserver.tensors.layout import Array
 
 _HELD_OUT = 0.2
 
@@ -33,7 +34,6 @@ class Dataset:
 
     @classmethod
     def of(cls, job: Job, train: Samples, test: Samples | None, form: Form) -> "Dataset":
-        assert job.data is not None and job.seed is not None
         if len(train) < 2 or (test is not None and not len(test)):
             raise InputError(f"{job.data} has too few samples to train and test on")
         try:

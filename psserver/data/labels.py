@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 
 from psserver.errors import InputError
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average")

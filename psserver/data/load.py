@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from psserver import remote, usercode
-from psserver.data import arrays, cifar, files, idx, images, libsvm, providers, tables
+from psserver.config import usercode
+from psserver.config.form import Form
+from psserver.config.job import DATA_SETS, Job
+from psserver.data import files, providers
 from psserver.data.dataset import Dataset
 from psserver.data.files import File
-from psserver.data.form import Form
+from psserver.data.formats import arrays, cifar, delimited, idx, images, libsvm
 from psserver.data.samples import Samples
 from psserver.errors import InputError
-from psserver.job import DATA_SETS, Job
+from psserver.storage import remote
 
 log = logging.getLogger(__name__)
 
-# Each has `recognises`, `read` and `inputs`. The first to recognise a file gets it.
-_READERS = (cifar, idx, arrays, images, libsvm, tables)
+# The first to recognise a file gets it.
+_READERS = (cifar, idx, arrays, images, libsvm, delimited)
 _HEAD_BYTES = 4096
 _TEST = re.compile(r"(?<![a-z])(t10k|test|testing)(?![a-z])|\.t$")
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
@@ -26,7 +28,6 @@ _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
 
 def for_job(job: Job, *, with_test: bool = True) -> Dataset:
     """A worker needs no test data, so its machine need not have `--test-data`."""
-    assert job.data is not None
     if providers.provides(job.data):
         if job.label_column is not None:
             raise InputError(f"--label-column is for tables, and {job.data} is not one")
@@ -92,13 +93,13 @@ def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]
         by_reader.setdefault(next((r for r in _READERS if r.recognises(file, head)), None), []).append(file)
     strays = by_reader.pop(None, [])
     for main in (cifar, idx, images):  # these often come with a list of their files, or of their classes
-        strays += by_reader.pop(tables, []) if main in by_reader else []
+        strays += by_reader.pop(delimited, []) if main in by_reader else []
     if not by_reader:
         raise InputError(f"{source} holds no IDX, CIFAR-10, image, CSV, LIBSVM or .npz files")
     (reader, found), *others = by_reader.items()
     if others:
         raise InputError(f"{found[0]} and {others[0][1][0]} are of different kinds; keep one data set in a folder")
-    if label_column is not None and reader is not tables:
+    if label_column is not None and reader is not delimited:
         raise InputError(f"--label-column is for tables, and {found[0]} is not one")
     if strays:
         log.info("%d file(s) that are not data are passed over, such as %s", len(strays), strays[0])

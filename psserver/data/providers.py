@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from psserver import usercode
-from psserver.data import arrays, cifar
+from psserver.config import usercode
+from psserver.config.job import DATA_SETS
+from psserver.data.formats import arrays, cifar
 from psserver.data.samples import Samples
 from psserver.errors import InputError, first_line
-from psserver.job import DATA_SETS
 
 Split = tuple[Samples, Samples | None]  # training and test
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from psserver.config.form import Form, fits
 from psserver.data import labels, spool
-from psserver.data.form import Form, fits
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 _SPARSE_BLOCK_ROWS = 4096
 

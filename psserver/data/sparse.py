@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from psserver.data.spool import Spool
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 
 class SparseRows:

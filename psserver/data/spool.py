@@ -10,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 
 from psserver.errors import InputError, first_line
-from psserver.layout import Array
 from psserver.limits import MIB
-from psserver.wire.buffers import bytes_of
+from psserver.tensors.buffers import bytes_of
+from psserver.tensors.layout import Array
 
 IN_MEMORY_BYTES = 64 * MIB
 BLOCK_BYTES = 4 * MIB

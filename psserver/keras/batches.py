@@ -5,7 +5,7 @@ import math
 import keras
 import numpy as np
 
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 
 class Batches(keras.utils.PyDataset):  # type: ignore[misc]

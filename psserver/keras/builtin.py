@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import layers
 
+from psserver.config.models import traits
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
-from psserver.job import SPARSE_MODEL
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 _SAMPLED_ROWS, _SAMPLED_VALUES = 2000, 8_000_000
 _WIDEST = 200_000
@@ -21,7 +21,7 @@ _SMALLEST_SIDE = 8
 
 def build(name: str, data: Dataset) -> Any:
     activation, width = "softmax" if data.classes else None, math.prod(data.input_shape)
-    if name == SPARSE_MODEL:
+    if traits(name).has_table:
         # It takes values unscaled: centring them would touch every row.
         stack = [keras.Input((width,), sparse=True), layers.Dense(data.outputs, activation, kernel_initializer="zeros")]
     else:

@@ -10,14 +10,15 @@ import keras
 import idl
 from psserver.client import heartbeat
 from psserver.client.channel import Channel, Target
+from psserver.client.local_steps import changes, with_delta
 from psserver.client.outgoing import Outgoing
 from psserver.client.peers import Peers
 from psserver.client.session import Session
-from psserver.description import Description
+from psserver.config.description import Description
+from psserver.config.spec import Source
 from psserver.errors import InputError
 from psserver.keras import roles
-from psserver.layout import Array, Layout
-from psserver.spec import Source
+from psserver.tensors.layout import Array, Layout
 from psserver.wire import codecs
 
 
@@ -59,7 +60,7 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
             channel = stack.enter_context(contextlib.closing(Channel(self._target)))
             description = channel.call("describe")
             job = Description.from_json(description.job).job
-            if job.mode == "sync" or job.heartbeat_timeout is None:
+            if job.mode == "sync":
                 raise InputError("model.fit cannot take part in --mode sync; start the ps without it")
             self._peers = Peers(channel, self._copies, self._target.patience)
             self._membership = stack.enter_context(contextlib.ExitStack())
@@ -96,21 +97,16 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _exchange(self) -> None:
         """The ps's weights are a round old when they are taken, so this copy's latest steps are added to them."""
-        layout, now, steps = self._layout, dict(enumerate(self.model.get_weights())), self._steps
+        layout, now, steps = self._layout, self.model.get_weights(), self._steps
         self._session.stopwatch.stop("compute", self._mark)
-        deltas = {p: now[p] - self._start[p] for p, tensor in enumerate(layout) if tensor.role == idl.Role.TRAINABLE}
-        seen = roles.unblended(layout, self._start, now, steps)
+        arrays = changes(layout, self._start, now, steps)
         with self._session.stopwatch.waiting():
             weights = list(self._start) if self._pending is None else self._pending.result()
         # Deltas made side by side overshoot if summed and crawl if averaged. Those that pull apart must be averaged.
         scale = self._peers.active ** (-1 if self._copies else -0.5)
-        outgoing = Outgoing(deltas | seen, idl.Kind.DELTA, samples=steps, steps=steps, scale=scale, loss=self._loss)
+        outgoing = Outgoing(arrays, idl.Kind.DELTA, samples=steps, steps=steps, scale=scale, loss=self._loss)
         self._pending, self._steps = self._session.in_background(lambda: self._send(outgoing)), 0
-        for position, delta in deltas.items():
-            weights[position] = weights[position] + scale * delta
-        for position, values in seen.items():
-            weights[position] = values + (1 - layout[position].blend) ** steps * (weights[position] - values)
-        self._adopt(weights)
+        self._adopt(with_delta(layout, weights, outgoing))
 
     def _send(self, outgoing: Outgoing) -> list[Array]:
         self._session.upload(outgoing)

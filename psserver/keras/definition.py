@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import xxhash
 
-from psserver import usercode
+from psserver.config import usercode
+from psserver.config.job import Job
+from psserver.config.models import BUILT_IN_MODELS
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError, first_line
-from psserver.job import BUILT_IN_MODELS, Job
 from psserver.keras import builtin, roles
 
 _REGRESSION_LOSSES = ("mean_", "huber", "log_cosh", "poisson")
@@ -18,7 +19,6 @@ _REGRESSION_LOSSES = ("mean_", "huber", "log_cosh", "poisson")
 
 def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     """The model, and the data as its loss needs it: whole numbers may be classes, or values to regress on."""
-    assert job.model is not None
     if job.model in BUILT_IN_MODELS:
         return builtin.build(job.model, data), data
     model = from_file(job.model, data.input_shape, data.outputs)
@@ -29,7 +29,7 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     if not data.classes and loss_name(model).startswith("sparse_categorical"):
         raise InputError(data.why_no_classes or f"{job.model} has a loss for classes, but --task is regression")
     if job.task is None and data.classes_are_numbers and _regresses(model, data):
-        data = data.for_regression(str(job.data))
+        data = data.for_regression(job.data)
         keras.utils.set_random_seed(job.seed)  # the same first weights as with --task regression
         model = from_file(job.model, data.input_shape, data.outputs)
     return model, data

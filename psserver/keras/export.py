@@ -12,10 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from psserver import usercode
+from psserver.config import usercode
 from psserver.errors import InputError, first_line
 from psserver.keras import roles
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 CLASSES_FILE = "classes.json"
 

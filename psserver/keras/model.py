@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from psserver import usercode
+from psserver.config import usercode
+from psserver.config.form import fits
+from psserver.config.models import traits
 from psserver.data.dataset import Dataset
-from psserver.data.form import fits
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, PSError
-from psserver.job import SPARSE_MODEL
 from psserver.keras import definition, roles
 from psserver.keras.weights import Weights
-from psserver.layout import Array, Layout
+from psserver.tensors.layout import Array, Layout
 
 # These compare each output with a target of its own, so several outputs need one-hot labels.
 _ELEMENTWISE_LOSSES = ("categorical_", "binary_", "mean_", "kl_", "hinge", "squared_hinge", "huber", "log_cosh")
@@ -26,17 +26,17 @@ _ELEMENTWISE_LOSSES = ("categorical_", "binary_", "mean_", "kl_", "hinge", "squa
 class Model:
     def __init__(self, name: str, network: Any, data: Dataset) -> None:
         self.name, self.keras, self.data = name, network, data
-        self.layout = roles.layout_of(network, first_is_table=name == SPARSE_MODEL)
+        self.layout = roles.layout_of(network, first_is_table=traits(name).has_table)
         self.signature = definition.signature(network)
         self.weights = Weights(network, self.layout)
         declared = (getattr(network, "inputs", None) or [None])[0]
         self.input_shape = _input_shape(declared, data, name)
-        spec = tf.SparseTensorSpec if name == SPARSE_MODEL else tf.TensorSpec
+        spec = tf.SparseTensorSpec if traits(name).has_table else tf.TensorSpec
         self._input_spec = spec((None, *self.input_shape), "float32" if declared is None else str(declared.dtype))
         self._loss_takes_training = "training" in inspect.signature(network.compute_loss).parameters
         if getattr(network, "run_eagerly", False):
             tf.config.run_functions_eagerly(True)
-        with self.blamed("on the first samples"):
+        with self.user_errors("on the first samples"):
             self.width = math.prod(network(self.inputs(data.train.x[:2]), training=False).shape[1:])
         self._one_hot = self.width > 1 and definition.loss_name(network).startswith(_ELEMENTWISE_LOSSES)
         self.trace()
@@ -63,7 +63,7 @@ class Model:
             self.trace()
 
     def inputs(self, x: Any) -> Any:
-        if self.name == SPARSE_MODEL:
+        if traits(self.name).has_table:
             x = SparseRows.of(x)
             return tf.SparseTensor(np.stack([x.rows, x.columns], axis=1), x.values, x.shape)
         return np.asarray(x, self._input_spec.dtype.as_numpy_dtype).reshape(len(x), *self.input_shape)
@@ -81,7 +81,7 @@ class Model:
         )
 
     @contextlib.contextmanager
-    def blamed(self, doing: str) -> Iterator[None]:
+    def user_errors(self, doing: str) -> Iterator[None]:
         """A failure in the user's layers or loss becomes one line."""
         try:
             yield

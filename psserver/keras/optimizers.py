@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
+from psserver.config.job import Job
 from psserver.errors import InputError
-from psserver.job import Job
-from psserver.store.optimizers import Optimizer
+from psserver.optim.optimizers import Optimizer
 
 _KINDS = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Ftrl")
 _UNSUPPORTED = (

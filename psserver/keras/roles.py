@@ -1,14 +1,12 @@
 """A Keras model's weights as a layout, with any backend."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 import idl
 from psserver import limits
-from psserver.layout import Array, Layout, Tensor
+from psserver.tensors.layout import Layout, Tensor
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -45,14 +43,3 @@ def adopt_statistics(model: Any) -> None:
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
-
-
-def unblended(layout: Layout, before: Sequence[Array], after: Mapping[int, Array], steps: int) -> dict[int, Array]:
-    """The statistics that these steps saw, without this worker's stale copy. The ps blends them into its own."""
-    seen = {}
-    for position, tensor in enumerate(layout):
-        if tensor.role == idl.Role.AVERAGED:
-            keep = (1 - tensor.blend) ** steps
-            values = (after[position] - keep * before[position].astype(np.float64)) / (1 - keep)
-            seen[position] = np.asarray(values, tensor.dtype)
-    return seen

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from predictor.inference import BATCH_ROWS
 from psserver import limits
+from psserver.config.form import fits
+from psserver.config.job import Job
 from psserver.data.dataset import Dataset
-from psserver.data.form import fits
 from psserver.errors import InputError
-from psserver.job import Job
 from psserver.keras import definition
 from psserver.keras.model import Model
-from psserver.layout import Array
+from psserver.tensors.layout import Array
 
 Scores = dict[str, float | None]  # None stands for NaN or Inf, which JSON lacks
 
@@ -24,7 +24,7 @@ class ServedModel(Model):
     @classmethod
     def of(cls, job: Job, data: Dataset) -> Self:
         keras.utils.set_random_seed(job.seed)
-        return cls(str(job.model), *definition.for_job(job, data))
+        return cls(job.model, *definition.for_job(job, data))
 
     def __init__(self, name: str, network: Any, data: Dataset) -> None:
         super().__init__(name, network, data)
@@ -34,7 +34,7 @@ class ServedModel(Model):
             raise InputError(f"the model {name} has {self.width} outputs, but the data has {data.outputs} classes")
         if not data.classes and self.width != data.outputs and stock_loss:
             raise InputError(f"the model {name} has {self.width} outputs, but each label has {data.outputs} value(s)")
-        with self.blamed("on the first samples"):
+        with self.user_errors("on the first samples"):
             self._loss_and_outputs(self.inputs(data.train.x[:2]), tf.constant(self.targets(data.train.y[:2])))
 
     def trace(self) -> None:
@@ -64,7 +64,7 @@ class ServedModel(Model):
     def evaluate(self) -> Scores:
         """The compiled loss and metrics on the test data, and the accuracy where there are classes."""
         test, loss, right = self.data.test, 0.0, 0
-        with self.blamed("on the test data"):
+        with self.user_errors("on the test data"):
             self.keras.reset_metrics()
             for start in range(0, len(test), BATCH_ROWS):
                 batch = test[start : start + BATCH_ROWS]

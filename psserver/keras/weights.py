@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import idl
 from psserver.keras import roles
-from psserver.layout import Array, Layout
+from psserver.tensors.layout import Array, Layout
 
 
 class Weights:

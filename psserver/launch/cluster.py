@@ -10,20 +10,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from psserver import addresses, places, remote, security
+import idl
 from psserver.client.channel import Channel, Target
+from psserver.config import addresses, security
+from psserver.config.job import new_run_folder
+from psserver.config.spec import ClusterSpec
 from psserver.errors import InputError, PSError, first_line
-from psserver.job import new_run_folder
 from psserver.launch import node
-from psserver.launch.engine import Engine, Plan, Running
+from psserver.launch.engine import Engine, LaunchPlan, Running
 from psserver.launch.node import Order
-from psserver.spec import ClusterSpec
+from psserver.storage import places, remote
 
 _PS_GRACE_SECONDS, _GRACE_SECONDS = 120.0, 5.0
 _ANY = ("0.0.0.0", "::")
 
 
-def local_folder(plan: Plan) -> Path:
+def local_folder(plan: LaunchPlan) -> Path:
     """For logs, and for what other commands need while the job runs."""
     return new_run_folder() if remote.is_url(plan.job.out) else Path(str(plan.job.out))
 
@@ -39,7 +41,7 @@ class _Daemon:
 
 
 class Cluster:
-    def __init__(self, plan: Plan, engine: Engine, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: LaunchPlan, engine: Engine, say: Callable[[str], None]) -> None:
         host = engine.host if plan.bind in (None, *_ANY) else str(plan.bind).strip("[]")
         self.address = addresses.free_address(host)
         self.spec = ClusterSpec((self.address,))
@@ -49,6 +51,7 @@ class Cluster:
         self._servers: list[_Daemon] = []
         self._workers: list[_Daemon] = []
         self._published = False
+        self._ps = Channel(Target.of(self.spec, 0, self.token))
 
     def __enter__(self) -> Self:
         plan, logs = self._plan, self._folder / "logs"
@@ -63,7 +66,7 @@ class Cluster:
             for flag, value in (("--http-port", plan.http_port), ("--bind", plan.bind))
             if value is not None
         ]
-        leader = Order("ps", 0, [*server, *own, *plan.job.as_flags()], self.token)
+        leader = Order("ps", 0, [*server, *own, *plan.job.as_arguments()], self.token)
         # The ps is watched from here, so a worker may wait for as long as it takes to load.
         flags = [*spec, f"--device={plan.device}", "--connect-timeout=86400"]
         sources = {flag: value for flag, value in plan.job.given().items() if flag in ("model", "data")}
@@ -74,7 +77,7 @@ class Cluster:
             return _Daemon(order.name, lambda life: self._engine.start(order, logs / f"{order.name}.log", life))
 
         try:
-            self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._relay)))
+            self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._say)))
             for index in range(1, plan.servers):  # before the workers, which could take all of an engine's room
                 self._servers.append(placed(Order("ps", index, server, self.token)))
             for index in range(plan.workers):
@@ -84,10 +87,15 @@ class Cluster:
             raise
         return self
 
-    def _relay(self, line: str) -> None:
-        self._say(line)
-        if not self._published and " listening on " in line and line.endswith(f":{self.address.port}"):
-            self._publish_spec()  # only now is it certain that no other job is using the folder
+    def status(self) -> idl.Status | None:
+        """None while ps 0 does not answer. Its first answer shows that it holds the job's folder."""
+        try:
+            status: idl.Status = self._ps.call("get_global_status")
+        except PSError:
+            return None
+        if not self._published:
+            self._publish_spec()
+        return status
 
     def _publish_spec(self) -> None:
         """For `psctl status` and the like, from another terminal."""
@@ -131,11 +139,8 @@ class Cluster:
         """Workers go first, so that the last checkpoint has all their work. It needs the other shards."""
         try:
             if self._engine.remote and self._published:
-                with (
-                    contextlib.suppress(PSError),
-                    contextlib.closing(Channel(Target.of(self.spec, 0, self.token))) as ps,
-                ):
-                    ps.call("stop")
+                with contextlib.suppress(PSError):
+                    self._ps.call("stop")
             for group, grace in (
                 (self._workers, _GRACE_SECONDS),
                 (self._servers[:1], _PS_GRACE_SECONDS),
@@ -147,6 +152,7 @@ class Cluster:
                 for daemon in group:
                     daemon.running.poll(max(0, deadline - time.monotonic()))
         finally:
+            self._ps.close()
             for daemon in (*self._workers, *self._servers):
                 daemon.running.kill()
             if self._published and not self._token_is_the_users():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from psserver.job import Job
+from psserver.config.flags import JobFlags
 from psserver.launch import node
 from psserver.launch.node import Order
 
@@ -16,8 +16,8 @@ class Resources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
-    job: Job
+class LaunchPlan:
+    job: JobFlags
     workers: int
     servers: int = 1
     device: str = "auto"
@@ -60,7 +60,7 @@ class Engine(Protocol):
 class Local:
     host, remote = "127.0.0.1", False
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self._workers = plan.workers
 
     def start(self, order: Order, log_file: Path, life: int) -> Running:

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from psserver import usercode
-from psserver.commands import ERROR_MARK
+from psserver.config import usercode
+from psserver.config.commands import ERROR_MARK
+from psserver.config.models import is_code
+from psserver.config.security import TOKEN_VARIABLE
 from psserver.errors import InputError, first_line
-from psserver.job import is_code
 from psserver.launch.process import PS, WORKER, Process, python
-from psserver.security import TOKEN_VARIABLE
 
 _LOG_BYTES = 1 << 20
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from psserver.commands import ERROR_MARK, LIFELINE_VARIABLE
+from psserver.config.commands import ERROR_MARK, LIFELINE_VARIABLE
 
 PS, WORKER = "psserver.server.command", "worker.command"
 
@@ -55,10 +55,7 @@ class Process:
         assert child.stdout is not None
         with child.stdout:
             for data in child.stdout:
-                with (
-                    contextlib.suppress(OSError),
-                    self.log_file.open("ab") as log,
-                ):  # a full disk stops nothing
+                with contextlib.suppress(OSError), self.log_file.open("ab") as log:  # a full disk stops nothing
                     log.write(data)
                 self._last_lines.append(line := data.decode(errors="replace").rstrip())
                 if ERROR_MARK not in line:

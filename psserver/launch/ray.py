@@ -9,9 +9,9 @@ from typing import Any
 
 from psserver.errors import InputError, PSError, first_line
 from psserver.launch import node
-from psserver.launch.engine import Plan, Resources, Running
+from psserver.launch.engine import LaunchPlan, Resources, Running
 from psserver.launch.node import Order
-from psserver.launch.task import Task
+from psserver.launch.task import EngineTask
 from psserver.limits import MIB
 
 
@@ -22,7 +22,7 @@ class _Reservation:
 class Ray:
     remote = True
 
-    def __init__(self, plan: Plan, address: str | None) -> None:
+    def __init__(self, plan: LaunchPlan, address: str | None) -> None:
         if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
             raise InputError("ps 0 runs beside psctl, which must be on a node of the cluster; use `ray job submit`")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -58,7 +58,7 @@ class Ray:
         # The launcher replaces what is lost, so that one bound covers every kind of failure.
         task = ray.remote(node.run).options(name=order.name, max_retries=0, scheduling_strategy="SPREAD", **options)
         reference = task.remote(order._replace(sharing=self._sharing))
-        return Task(lambda: ray.get(reference), lambda: ray.cancel(reference, force=True), log_file)
+        return EngineTask(lambda: ray.get(reference), lambda: ray.cancel(reference, force=True), log_file)
 
     def close(self) -> None:
         self._ray.shutdown()

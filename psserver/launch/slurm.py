@@ -10,11 +10,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from psserver import addresses
-from psserver.commands import ERROR_MARK
+from psserver.config import addresses
+from psserver.config.commands import ERROR_MARK
 from psserver.errors import InputError, PSError, first_line
 from psserver.launch.cluster import local_folder
-from psserver.launch.engine import Plan, Running
+from psserver.launch.engine import LaunchPlan, Running
 from psserver.launch.node import Order
 from psserver.launch.process import Process, python
 
@@ -46,7 +46,7 @@ def slots(nodes: list[str], tasks_per_node: str, count: int) -> list[str]:
 class Slurm:
     remote = True
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self._plan = plan
         self._nodes = _ask("scontrol", "show", "hostnames").split()
         self._workers = slots(self._nodes, os.environ.get("SLURM_TASKS_PER_NODE", ""), plan.workers)
@@ -77,7 +77,7 @@ class Slurm:
         pass
 
 
-def submit(plan: Plan, options: str, arguments: list[str]) -> None:
+def submit(plan: LaunchPlan, options: str, arguments: list[str]) -> None:
     """Run `psctl` with these arguments as a batch job, showing its output until it ends."""
     log_file = local_folder(plan) / "logs" / "slurm.log"
     try:
@@ -118,7 +118,7 @@ def submit(plan: Plan, options: str, arguments: list[str]) -> None:
         raise InputError(cause) if sbatch.returncode == 2 else PSError(cause)
 
 
-def _request(plan: Plan) -> list[str]:
+def _request(plan: LaunchPlan) -> list[str]:
     """A task for each worker, and for each ps that is given resources. Slurm sizes all of a job's tasks alike."""
     cpus, gpus, memory = (max(pair, key=lambda amount: amount or 0) for pair in zip(plan.worker, plan.ps, strict=True))
     return [

@@ -8,15 +8,15 @@ from typing import Any
 
 from psserver.errors import InputError, PSError, first_line
 from psserver.launch import node
-from psserver.launch.engine import Plan, Running
+from psserver.launch.engine import LaunchPlan, Running
 from psserver.launch.node import Order, Outcome
-from psserver.launch.task import Task
+from psserver.launch.task import EngineTask
 
 
 class Spark:
     remote = True
 
-    def __init__(self, plan: Plan, session: Any = None, master: str | None = None) -> None:
+    def __init__(self, plan: LaunchPlan, session: Any = None, master: str | None = None) -> None:
         try:
             from pyspark import SparkContext
             from pyspark.sql import SparkSession
@@ -49,7 +49,7 @@ class Spark:
             )
             return outcomes[0]
 
-        return Task(result, lambda: context.cancelJobGroup(group), log_file)
+        return EngineTask(result, lambda: context.cancelJobGroup(group), log_file)
 
     def close(self) -> None:
         if self._own:

@@ -16,7 +16,7 @@ def cause_in(error: Exception) -> str:
     return lines[-1][:300] if lines else first_line(error)
 
 
-class Task:
+class EngineTask:
     def __init__(self, result: Callable[[], Outcome], cancel: Callable[[], None], log_file: Path) -> None:
         """`result` waits, and raises if the engine lost the task."""
         self._cancel, self._log_file = cancel, log_file

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from psserver.storage.schema import SavedHistory
+
 Point = dict[str, Any]
 
 POINTS = 400
@@ -60,12 +62,12 @@ class History:
             "history": self._training.to_the_end(),
         }
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> SavedHistory:
         curves = [vars(curve) | {"points": list(curve.points)} for curve in (self._training, self._evaluations)]
         return {"curves": curves, "best": self.best}
 
     @classmethod
-    def restore(cls, saved: dict[str, Any] | None) -> "History":
+    def restore(cls, saved: SavedHistory | None) -> "History":
         history = cls()
         if saved is not None:
             history._training, history._evaluations = (_Curve(**curve) for curve in saved["curves"])

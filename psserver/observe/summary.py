@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import idl
-from psserver import places, stopwatch
-from psserver.client.status import Status
-from psserver.description import Description
-from psserver.job import SPARSE_MODEL, Job
+from psserver import timing
+from psserver.config.description import Description
+from psserver.config.job import Job
+from psserver.config.models import traits
+from psserver.observe.status import Status
+from psserver.storage import places
 
 FILE = "summary.json"
 
@@ -19,7 +21,7 @@ _RELAPSE_LOSS_FACTOR, _RELAPSE_ACCURACY_DROP = 2.0, 0.02
 def document(status: idl.Status, description: Description, scores: dict[str, float | None]) -> dict[str, Any]:
     fields = Status.of(status).as_json()
     settings = {
-        "job": description.job.given(),
+        "job": description.job.as_dict(),
         "optimizer": vars(description.optimizer),
         "classes": description.classes,
     }
@@ -31,13 +33,13 @@ def read(folder: str) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def tables(status: idl.Status) -> str:
+def stopwatches(status: idl.Status) -> str:
     workers = [
-        stopwatch.table(f"{worker.name} ({worker.totals.samples_applied:,} samples)", worker.report.stopwatch)
+        timing.format_timings(f"{worker.name} ({worker.totals.samples_applied:,} samples)", worker.report.stopwatch)
         for worker in status.workers
-        if worker.report and worker.device
+        if worker.report and worker.is_worker
     ]
-    return "\n".join([*workers, stopwatch.table("ps", status.stopwatch)])
+    return "\n".join([*workers, timing.format_timings("ps", status.stopwatch)])
 
 
 def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
@@ -86,9 +88,9 @@ def scores_text(scores: Mapping[str, Any]) -> str:
 def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str | None:
     seconds = dict.fromkeys(("data", "compute", "wait", "encode", "decode", "upload", "download"), 0.0)
     for worker in status.workers:
-        for phase, timing in worker.report.stopwatch.items() if worker.report else ():
+        for phase, timed in worker.report.stopwatch.items() if worker.report else ():
             if phase in seconds:
-                seconds[phase] += timing.total
+                seconds[phase] += timed.total
     working = seconds["data"] + seconds["compute"]
     if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= _TOO_MUCH_WAITING:
         return None
@@ -96,8 +98,8 @@ def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str |
 
 
 def _remedy(job: Job, seconds: dict[str, float], bottleneck: str | None) -> str:
-    if job.model == SPARSE_MODEL:
-        return f"--batch-size {4 * (job.batch_size or 1)}, since each batch of the sparse model waits for its rows"
+    if traits(job.model).has_table:
+        return f"--batch-size {4 * job.batch_size}, since each batch of the sparse model waits for its rows"
     if job.mode == "sync":
         return "--mode bounded, in which fast workers do not wait for slow ones"
     if job.blocking:
@@ -109,4 +111,4 @@ def _remedy(job: Job, seconds: dict[str, float], bottleneck: str | None) -> str:
         return "--codec topk, which sends far fewer bytes"
     if job.codec != "raw" and coding > max(transfer / 4, seconds["compute"] / 10):
         return "--codec raw, since compressing costs more than it saves on this link"
-    return f"--local-steps {4 * (job.local_steps or 1)}, which exchanges weights less often"
+    return f"--local-steps {4 * job.local_steps}, which exchanges weights less often"

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from psserver.observe.history import Point
-from psserver.places import LocalPlace, Place
+from psserver.storage.places import LocalPlace, Place
 
 FOLDER = "tensorboard"
 

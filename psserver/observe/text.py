@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
+def columns(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
     """The first `left` columns are words, and the others figures."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(

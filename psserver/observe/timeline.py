@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import idl
-from psserver.layout import Array
 from psserver.phases import PHASES
+from psserver.tensors.layout import Array
 
 SPANS = 200_000
 

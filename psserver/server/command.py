@@ -11,19 +11,21 @@ import sys
 
 import gevent.ssl
 
-from psserver import addresses, commands
+from psserver.config import addresses, commands
+from psserver.config.flags import JobFlags
+from psserver.config.job import COUNT, POSITIVE, new_run_folder, number
+from psserver.config.security import Credentials
+from psserver.config.spec import Address
 from psserver.errors import InputError, first_line
-from psserver.folder import Folder
-from psserver.job import COUNT, POSITIVE, Job, new_run_folder, number
 from psserver.keras import runtime
 from psserver.limits import MIB
-from psserver.security import Credentials
-from psserver.server import listener, settings
-from psserver.server.daemon import Daemon, StartAgain
-from psserver.server.follower import Follower
+from psserver.server.daemon import FirstPs, follow
+from psserver.server.job import settings
+from psserver.server.job.preparation import Prepared, prepare
 from psserver.server.options import Options
-from psserver.server.preparation import Prepared, prepare
-from psserver.spec import Address
+from psserver.server.rpc import listener
+from psserver.server.shards.leader import StartAgain
+from psserver.storage.folder import Folder
 
 log = logging.getLogger("psserver.server")
 
@@ -32,12 +34,7 @@ def parser() -> argparse.ArgumentParser:
     parser = commands.Parser(prog="ps-daemon", description="Hold a job's weights, and serve Store and Predict.")
     commands.add_spec_flags(parser)
     add, policy = parser.add_argument, listener.Policy
-    add(
-        "--index",
-        type=number(int, 0),
-        metavar="N",
-        help="which ps of the spec this is (default 0)",
-    )
+    add("--index", type=number(int, 0), metavar="N", help="which ps of the spec this is (default 0)")
     commands.add_server_flags(parser, "default: as the spec lists; shards that it does not list take a free port")
     add("--exit-when-done", action="store_true", help="exit after the export instead of serving on")
     add(
@@ -49,22 +46,10 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--tls-cert", metavar="FILE", help="serve TLS with this certificate chain (PEM)")
     add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
-    add(
-        "--max-connections",
-        type=COUNT,
-        default=policy.max_connections,
-        metavar="N",
-        help="default %(default)s",
-    )
+    add("--max-connections", type=COUNT, default=policy.max_connections, metavar="N", help="default %(default)s")
     add("--max-in-flight", type=COUNT, default=4096, metavar="MIB", help="of all blobs (default %(default)s)")
-    add(
-        "--stall-timeout",
-        type=POSITIVE,
-        default=policy.stall_timeout,
-        metavar="SECONDS",
-        help="default %(default)g",
-    )
-    Job.add_flags(parser)
+    add("--stall-timeout", type=POSITIVE, default=policy.stall_timeout, metavar="SECONDS", help="default %(default)g")
+    JobFlags.add_to(parser)
     return parser
 
 
@@ -94,14 +79,14 @@ def _serve(args: argparse.Namespace) -> None:
     address = address._replace(port=sock.getsockname()[1])
     options = Options(address, index, shards, policy, credentials, args.max_in_flight * MIB, args.exit_when_done)
     if index:
-        Follower(spec.ps[0], options).serve(sock)
+        follow(sock, spec.ps[0], options)
         return
     page = None if args.http_port is None else listener.bind(Address(host, args.http_port))
-    job = Job.from_flags(args).over(spec.job).over(Job(workers=len(spec.workers) or None))
+    job = JobFlags.from_arguments(args).over(spec.job).over(JobFlags(workers=len(spec.workers) or None))
     _lead(job, args.device, options, sock, page)
 
 
-def _lead(job: Job, device: str, options: Options, sock: socket.socket, page: socket.socket | None) -> None:
+def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, page: socket.socket | None) -> None:
     with contextlib.ExitStack() as stack:
 
         def claim(name: str) -> Folder:
@@ -113,10 +98,10 @@ def _lead(job: Job, device: str, options: Options, sock: socket.socket, page: so
         if job.out is not None:
             folder = claim(out)
             checkpoint = folder.load()
-        prepared = prepare(job.over(Job(out=out)), checkpoint, device)
+        prepared = prepare(job.over(JobFlags(out=out)), checkpoint, device)
         _announce(prepared)
         # A folder of our own naming is made only once the job is known to be sound.
-        daemon = Daemon(prepared, folder or claim(out), checkpoint, options)
+        daemon = FirstPs(prepared, folder or claim(out), checkpoint, options)
         del checkpoint  # or the first weights would never be freed
         if page is not None:
             _serve_page(page, daemon, options)
@@ -124,13 +109,13 @@ def _lead(job: Job, device: str, options: Options, sock: socket.socket, page: so
             daemon.serve(sock)
             return
     # The way of a crash is the one way back to a checkpoint, and ends every call that is under way.
-    commands.become("psserver.server.command", [*sys.argv[1:], f"--out={out}"])
+    commands.exec_daemon("psserver.server.command", [*sys.argv[1:], f"--out={out}"])
 
 
-def _serve_page(sock: socket.socket, daemon: Daemon, options: Options) -> None:
-    from psserver.server import http
+def _serve_page(sock: socket.socket, daemon: FirstPs, options: Options) -> None:
+    from psserver.server.services import http
 
-    http.serve(sock, daemon, options)
+    http.serve(sock, daemon.results, options)
     scheme = "http" if options.policy.tls is None else "https"
     password = "" if options.credentials.token is None else "; its password is the token"
     log.info("the page is at %s://%s/%s", scheme, Address(options.address.host, sock.getsockname()[1]), password)

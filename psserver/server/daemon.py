@@ -1,4 +1,4 @@
-"""The life of ps 0: start the services, checkpoint as it goes, export at the end, and stop cleanly."""
+"""Puts a ps together and serves it. Nothing else chooses its role or knows all of its parts."""
 
 import contextlib
 import logging
@@ -6,176 +6,115 @@ import signal
 import socket
 import sys
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import gevent
 from gevent.event import Event
 from gevent.queue import Queue
 
-import idl
 from predictor import events
+from predictor.forecast import Forecaster
 from psserver import limits
-from psserver.errors import PSError, first_line
-from psserver.folder import Folder
+from psserver.config.spec import Address
 from psserver.observe.history import History
-from psserver.server.budget import Budget
-from psserver.server.changes import await_any
-from psserver.server.checkpoints import Checkpoints
-from psserver.server.evaluation import Evaluation
-from psserver.server.listener import Listener
-from psserver.server.live_model import LiveModel
+from psserver.server.job.checkpoints import Checkpoints
+from psserver.server.job.evaluation import Evaluation
+from psserver.server.job.lifecycle import Lifecycle
+from psserver.server.job.live_model import LiveModel
+from psserver.server.job.preparation import Prepared
+from psserver.server.job.results import Results
+from psserver.server.job.runner import Runner
 from psserver.server.monitor import Monitor
 from psserver.server.options import Options
-from psserver.server.peer import Peer
-from psserver.server.predict_service import PredictService
-from psserver.server.preparation import Prepared
-from psserver.server.results import Results
-from psserver.server.store_service import StoreService
-from psserver.spec import Address
-from psserver.store.checkpoint import Checkpoint
+from psserver.server.rpc.budget import Budget
+from psserver.server.rpc.changes import await_any, raise_failure
+from psserver.server.rpc.listener import Listener
+from psserver.server.rpc.peer import Peer
+from psserver.server.rpc.pools import Pool
+from psserver.server.services.parking import Parking
+from psserver.server.services.predict import PredictService
+from psserver.server.services.store import StoreService
+from psserver.server.shards.follower import Follower
+from psserver.server.shards.leader import Leader
+from psserver.server.shards.role import Role
+from psserver.server.shards.sole import Sole
+from psserver.storage.checkpoint import Checkpoint
+from psserver.storage.folder import Folder
 from psserver.store.coordinator import Coordinator
+from psserver.store.store import Store
 from psserver.wire import blobs
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.25
-_GOODBYE_SECONDS = 15.0
-_EXPORT_RETRY_SECONDS = 5.0
+
+@contextlib.contextmanager
+def _serving(
+    sock: socket.socket, options: Options, role: Role, new_peer: Callable[[], Peer], **services: object
+) -> Iterator[Event]:
+    """Gives the event that a signal sets."""
+    signalled = Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        gevent.signal_handler(number, signalled.set)
+    with contextlib.closing(Listener(sock, options.policy, new_peer, role.elsewhere, Shards=role, **services)):
+        log.info(
+            "listening on %s%s", Address(*sock.getsockname()[:2]), f", as ps {options.index}" * bool(options.index)
+        )
+        yield signalled
 
 
-class StartAgain(Exception):
-    """A shard has lost its share, so all must go back to the last checkpoint."""
+def follow(sock: socket.socket, leader: Address, options: Options) -> None:
+    """Serves as any ps but the first."""
+    role = Follower(leader, options)
+    with _serving(sock, options, role, role.new_peer, Store=role, Predict=role) as signalled:
+        await_any(task := gevent.spawn(role.run), signalled)
+        role.stop(signalled=not task.dead)
+    raise_failure(task)
 
 
-class Daemon:
+class FirstPs:
     def __init__(self, prepared: Prepared, folder: Folder, checkpoint: Checkpoint | None, options: Options) -> None:
-        self._prepared, self._folder, self._options = prepared, folder, options
-        job, saved = prepared.description.job, {} if checkpoint is None else checkpoint.state
+        description, model, saved = prepared.description, prepared.model, checkpoint and checkpoint.state
         # The clock keeps generations apart even when a ps starts again with no checkpoint.
-        generation = max(time.time_ns() // 10**6, saved.get("generation", 0) + 1)
+        generation = max(time.time_ns() // 10**6, saved["generation"] + 1 if saved else 0)
         queue: Queue[events.Event] = Queue(limits.EVENT_QUEUE)
         coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, log.info)
-        monitor = Monitor(coordinator, History.restore(saved.get("history")), timeline=bool(job.timeline))
-        self._service = service = StoreService(coordinator, monitor, prepared.description, options, queue.put)
-        live = None if prepared.model is None else LiveModel(prepared.model, service)
-        self._predict = PredictService(service, queue, live)
-        self._evaluation = None if live is None else Evaluation(service, live, job, folder.place)
-        self._checkpoints = Checkpoints(service, prepared, folder)
-        self._budget = Budget(options.max_in_flight, options.policy.stall_timeout / 3)
-        self._signalled = Event()
+        history = History.restore(saved.get("history") if saved else None)
+        monitor = Monitor(coordinator, history, timeline=description.job.timeline)
+        store, lifecycle = Store(coordinator, Pool(1).run_sized), Lifecycle(coordinator)
+        role = Leader(store, monitor, description, options) if options.shards > 1 else Sole(store, monitor.stopwatch)
+        forecaster, parking = Forecaster(), Parking(queue.put)
+        live = None if model is None else LiveModel(model, role.snapshot)
+        evaluation = None if live is None else Evaluation(lifecycle, monitor, live, description.job, folder.place)
+        checkpoints = Checkpoints(role, monitor, prepared, folder)
+        role.save = checkpoints.save
+        self.results = Results(lifecycle, monitor, forecaster, evaluation, description, folder.place)
+        self._role, self._options, self._predicts = role, options, model is not None
+        self._runner = Runner(role, lifecycle, monitor, checkpoints, self.results)
+        self._store = StoreService(role, lifecycle, monitor, parking, description, options.credentials.token)
+        self._predict = PredictService(queue, forecaster, parking, live, monitor.stopwatch)
+        self._loops: list[Callable[[], object]] = [self._predict.follow_events, self._predict.answer_requests]
+        if evaluation is not None:
+            self._loops += [evaluation.take_versions, evaluation.score_versions, self.results.keep_events]
         if checkpoint is not None:
-            service.store.restore(checkpoint)
+            store.restore(checkpoint)
             monitor.note_checkpoint(coordinator.version)
             applied = coordinator.totals.samples_applied
             log.info("resuming from step %d, with %s samples applied", coordinator.version.step, f"{applied:,}")
-        elif prepared.model is not None:
-            service.store.initialize(prepared.model.layout, prepared.model.weights.read())
-        if service.store.initialized:
-            self._budget.capacity = max(options.max_in_flight, blobs.largest_size(service.store.layout))
-        if service.leader is not None:
-            service.leader.save = self._checkpoints.save
-        self.results = Results(service, self._predict, self._evaluation, prepared.description, folder.place)
+        elif model is not None:
+            store.initialize(model.layout, model.weights.read())
+        room = max(options.max_in_flight, blobs.largest_size(store.layout) if store.initialized else 0)
+        self._budget = Budget(room, options.policy.stall_timeout / 3)
 
     def _largest_blob(self) -> int:
-        if not self._service.store.initialized:
+        if not self._role.store.initialized:
             return sys.maxsize  # the budget decides
-        other = limits.FRAME_BYTES if self._prepared.model is None else limits.PREDICT_BYTES
-        return max(blobs.largest_size(self._service.store.layout), other)
+        other = limits.PREDICT_BYTES if self._predicts else limits.FRAME_BYTES
+        return max(blobs.largest_size(self._role.store.layout), other)
 
     def _new_peer(self) -> Peer:
         return Peer(self._budget, self._largest_blob, trusted=self._options.credentials.token is None)
 
-    def status(self) -> idl.Status:
-        return self._service.get_global_status()
-
     def serve(self, sock: socket.socket) -> None:
-        service, leader = self._service, self._service.leader
-        for number in (signal.SIGTERM, signal.SIGINT):
-            gevent.signal_handler(number, self._signalled.set)
-        services = {"Store": service, "Predict": self._predict, "Shards": leader}
-        alone = "this ps has no other shards; give every ps the same spec"
-        listener = Listener(sock, self._options.policy, self._new_peer, alone, **services)
-        log.info("listening on %s", Address(*sock.getsockname()[:2]))
-        tasks = [gevent.spawn(loop) for loop in (*self._loops(), self._finish_when_done)]
-        out_of_step = Event() if leader is None else leader.out_of_step
-        await_any(self._signalled, service.stopping, out_of_step, *tasks)
-        if out_of_step.is_set():
-            raise StartAgain
-        if service.stopping.is_set():
-            self._await_goodbyes()
-        service.closed = True  # so the last checkpoint holds every upload that was acknowledged
-        if service.all_applied.is_set() and not any(task.dead for task in tasks):
-            await_any(service.exported, *tasks)
-        saved = self._checkpoints.save()
-        if leader is not None and not self._signalled.is_set():  # after a signal, they wait for this one's return
-            leader.stop_others()
-        listener.close()
-        if not service.exported.is_set():
-            self.results.log_stopwatches()
-            with contextlib.suppress(OSError):
-                self.results.write_so_far()
-        for task in tasks:
-            if task.dead and isinstance(failure := task.value or task.exception, BaseException):
-                raise failure
-        if not saved:
-            raise PSError(f"the last checkpoint could not be written to {self._folder.name}")
-        if not service.exported.is_set() and service.store.initialized:
-            log.info("stopped at step %d; --out %s resumes it", service.coordinator.version.step, self._folder.name)
-
-    def _loops(self) -> list[Any]:
-        loops: list[Any] = [
-            self._tick,
-            self._predict.follow_events,
-            self._predict.answer_requests,
-            self._checkpoints.keep,
-        ]
-        if self._evaluation is not None:
-            loops += [self._evaluation.take_versions, self._evaluation.score_versions, self.results.keep_events]
-        return loops
-
-    def _tick(self) -> None:
-        while True:
-            self._service.coordinator.expire()
-            self._service.notify()
-            self._service.monitor.tick()
-            if self._service.leader is not None:
-                self._service.leader.expire()
-            gevent.sleep(_TICK_SECONDS)
-
-    def _await_goodbyes(self) -> None:
-        """Workers should hear of the end from the ps, not by finding it gone, and they leave their stopwatches."""
-        sessions = self._service.coordinator.sessions
-        self._service.notify()
-        self._service.changes.wait_until(
-            lambda: self._signalled.is_set() or not any(session.status.device for session in sessions.active()),
-            _GOODBYE_SECONDS,
-        )
-
-    # The end of the job
-
-    def _finish_when_done(self) -> PSError | None:
-        """Returning ends the ps."""
-        service, name = self._service, self._folder.name
-        service.all_applied.wait()
-        # Before workers hear of the end, or a crash now would leave work and nobody to do it.
-        while not self._checkpoints.save() and service.leader is not None and not service.closed:
-            gevent.sleep(1)  # a shard may be lost, and with it the last steps
-        service.finished.set()
-        self._await_goodbyes()
-        while True:
-            try:
-                self._checkpoints.save()
-                self.results.write_all()
-                break
-            except (OSError, PSError) as error:
-                if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
-                    return error
-                # The result may exist only in this process, so a full disk is waited out.
-                log.warning("warning: no results written to %s: %s; trying again", name, first_line(error))
-                if self._signalled.wait(_EXPORT_RETRY_SECONDS) or service.stopping.is_set():
-                    return PSError(f"cannot write the results to {name}: {first_line(error)}")
-        service.exported.set()
-        if not self._options.exit_when_done:
-            log.info("still serving; psctl stop ends this ps")
-            Event().wait()
-        return None
+        options = self._options
+        with _serving(sock, options, self._role, self._new_peer, Store=self._store, Predict=self._predict) as signalled:
+            self._runner.run(self._loops, signalled, exit_when_done=options.exit_when_done)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import idl
-from psserver.layout import Version
 from psserver.observe.history import History, Point
 from psserver.observe.timeline import Timeline
-from psserver.stopwatch import Stopwatch
 from psserver.store.coordinator import Coordinator
+from psserver.tensors.layout import Version
+from psserver.timing import Stopwatch
 
 _LISTED_WORKERS = 2000  # what one status message has room for
 _RECENT_TICKS = 40

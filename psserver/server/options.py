@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from psserver.security import Credentials
-from psserver.server.listener import Policy
-from psserver.spec import Address
+from psserver.config.security import Credentials
+from psserver.config.spec import Address
+from psserver.server.rpc.listener import Policy
 
 
 @dataclass(frozen=True)

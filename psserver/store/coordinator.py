@@ -5,20 +5,20 @@ It touches no weights. One thread calls it, and every decision is a function of 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import idl
 from idl.plain import from_plain, to_plain
 from predictor import events
 from psserver import limits
 from psserver.errors import PSError
-from psserver.layout import Version
+from psserver.optim.optimizers import Optimizer
+from psserver.optim.schedule import Schedule
+from psserver.storage.schema import SavedCoordinator
 from psserver.store.gate import Gate, staleness_bucket
-from psserver.store.ledger import Ledger, Plan
-from psserver.store.optimizers import Optimizer
-from psserver.store.schedule import Schedule
-from psserver.store.sessions import ACTIVE, LEFT, LOST, Session, Sessions
+from psserver.store.ledger import DataPlan, Ledger
+from psserver.store.sessions import ACTIVE, LEFT, LOST, SessionRecord, Sessions, is_worker
 from psserver.store.update import Update
+from psserver.tensors.layout import Version
 
 _LOSS_MEMORY = 50  # updates
 
@@ -28,7 +28,7 @@ class Rules:
     optimizer: Optimizer
     schedule: Schedule
     gate: Gate
-    plan: Plan | None = None  # None for a plain store
+    plan: DataPlan | None = None  # None for a plain store
     heartbeat_timeout: float = 10.0
     progress_timeout: float = 300.0
     # The first lease waits this long for this many workers, so that a short job is not over before they start.
@@ -38,7 +38,7 @@ class Rules:
 
 @dataclass
 class _Admitted:
-    session: Session
+    session: SessionRecord
     sequence: int
     samples: int
     loss: float | None
@@ -64,7 +64,7 @@ class Coordinator:
         self.train_seconds = 0.0
         self.loss: float | None = None
         self._clock, self._emit, self._log = clock, emit, log
-        self._trainers: dict[str, Session] = {}
+        self._trainers: dict[str, SessionRecord] = {}
         self._open_step: list[_Admitted] = []
         self._leases_issued = 0
         self._first_claim_at: float | None = None
@@ -81,11 +81,11 @@ class Coordinator:
 
     # Membership
 
-    def join(self, session_id: str, name: str, device: str) -> Session:
-        self.sessions.add(session_id, name, device)
-        return self.hear(session_id)
+    def join(self, session_id: str, name: str, device: str, worker: bool | None = None) -> SessionRecord:
+        self.sessions.add(session_id, name, device, is_worker(worker, device))
+        return self.mark_alive(session_id)
 
-    def hear(self, session_id: str) -> Session:
+    def mark_alive(self, session_id: str) -> SessionRecord:
         """Any call is a sign of life, and brings a lost session back."""
         session = self.sessions.find(session_id)
         if session.status.state == LEFT:
@@ -96,7 +96,7 @@ class Coordinator:
             self._emit(events.Joined(session.id, session.name))
         return session
 
-    def leave(self, session: Session) -> None:
+    def leave(self, session: SessionRecord) -> None:
         self._depart(session, LEFT, "left")
         self.sessions.forget_old_visitors()
 
@@ -111,7 +111,7 @@ class Coordinator:
                 session.missed_deadlines += 1
                 self._log(f"{session.name} is stuck: no upload for {deadline:g} s{self._revoke(session)}")
 
-    def _depart(self, session: Session, state: str, reason: str) -> None:
+    def _depart(self, session: SessionRecord, state: str, reason: str) -> None:
         session.status.state = state
         self._emit(events.Left(session.id))
         if self._trainers.pop(session.id, None) is not None:
@@ -119,7 +119,7 @@ class Coordinator:
 
     # Leases
 
-    def claim(self, session: Session, wanted: int) -> list[idl.Lease]:
+    def claim(self, session: SessionRecord, wanted: int) -> list[idl.Lease]:
         """Top the session up. The answer is all that it holds, so a repeated claim takes nothing more."""
         if self.ledger is None or wanted <= 0 or not session.active:
             return list(session.leases)
@@ -160,7 +160,7 @@ class Coordinator:
             return self.ledger.next_is_in_epoch_of_open()
         return self.ledger.next_start() is not None
 
-    def _revoke(self, session: Session) -> str:
+    def _revoke(self, session: SessionRecord) -> str:
         samples = sum(lease.stop - lease.start for lease in session.leases)
         while session.leases:
             self._give_back(session.leases.pop())
@@ -172,10 +172,10 @@ class Coordinator:
 
     # Uploads
 
-    def is_retry(self, session: Session, update: Update) -> bool:
+    def is_retry(self, session: SessionRecord, update: Update) -> bool:
         return update.sequence <= session.sequence
 
-    def screen(self, session: Session, update: Update) -> idl.Receipt | None:
+    def screen(self, session: SessionRecord, update: Update) -> idl.Receipt | None:
         """The receipt of an upload that goes no further, or None for one to `admit`."""
         if self.is_retry(session, update):
             if update.sequence == session.sequence and session.receipt is not None:
@@ -193,7 +193,7 @@ class Coordinator:
             totals.updates_refused += 1
         return session.receipt
 
-    def _refusal(self, session: Session, update: Update) -> str | None:
+    def _refusal(self, session: SessionRecord, update: Update) -> str | None:
         if update.kind == idl.Kind.PARAMETERS:
             if update.base not in (None, self.version):
                 return f"it expects version {tuple(update.base or ())}, but the ps is at {tuple(self.version)}"
@@ -209,7 +209,7 @@ class Coordinator:
             return None
         return max(0, self.version.step - max(0, update.base.step))
 
-    def admit(self, session: Session, update: Update) -> None:
+    def admit(self, session: SessionRecord, update: Update) -> None:
         """Make the update part of the open step. From here its lease no longer depends on its session."""
         if update.lease is not None:
             session.leases.remove(update.lease)
@@ -263,7 +263,7 @@ class Coordinator:
 
     # Checkpoints
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> SavedCoordinator:
         """The state as of the last commit: gathered and leased data counts as not applied."""
         return {
             "step": self.version.step,
@@ -276,11 +276,13 @@ class Coordinator:
             "sessions": [session.save() for session in self.sessions.values()],
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: SavedCoordinator) -> None:
         self.version = Version(self.version.generation, saved["step"])
         if self.rules.plan is not None:
-            self.ledger = Ledger(self.rules.plan, saved["cursor"], map(tuple, saved["unapplied"]))
+            self.ledger = Ledger(
+                self.rules.plan, saved["cursor"], ((start, stop) for start, stop in saved["unapplied"])
+            )
         self.totals = from_plain(idl.Totals, saved["totals"])
         self.train_seconds, self.loss = saved["train_seconds"], saved["loss"]
         self.staleness = list(saved.get("staleness", ()))
-        self.sessions = Sessions((entry["id"], Session.restore(entry)) for entry in saved["sessions"])
+        self.sessions = Sessions((entry["id"], SessionRecord.restore(entry)) for entry in saved["sessions"])

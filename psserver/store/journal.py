@@ -9,7 +9,7 @@ from collections.abc import Callable
 import idl
 from psserver import limits
 from psserver.errors import PSError
-from psserver.store.lockers import Lockers
+from psserver.store.expiring import ExpiringBuffer
 from psserver.store.shard import Shard
 from psserver.store.update import Update
 
@@ -66,7 +66,7 @@ class OutOfStep(PSError):
     """This shard cannot reach ps 0's version. All must go back to the last checkpoint."""
 
 
-def play(entry: idl.Entry, shard: Shard, deposits: Lockers[str, Update]) -> None:
+def play(entry: idl.Entry, shard: Shard, deposits: ExpiringBuffer[str, Update]) -> None:
     """An entry that changes the weights or the deposits."""
     if entry.action == idl.Action.APPLY:
         shard.apply(entry.rate)

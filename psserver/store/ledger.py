@@ -12,7 +12,7 @@ Part = tuple[int, int]  # start and stop, within one epoch
 
 
 @dataclass(frozen=True)
-class Plan:
+class DataPlan:
     samples: int
     epochs: int
     lease_samples: int
@@ -23,7 +23,7 @@ class Plan:
 
 
 class Ledger:
-    def __init__(self, plan: Plan, cursor: int = 0, unapplied: Iterable[Part] = ()) -> None:
+    def __init__(self, plan: DataPlan, cursor: int = 0, unapplied: Iterable[Part] = ()) -> None:
         self.plan = plan
         self.cursor = cursor
         self.open: set[Part] = set()

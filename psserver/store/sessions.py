@@ -7,13 +7,13 @@ its last receipt is what makes a retry harmless.
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 import idl
 from idl.plain import from_plain, to_plain
 from psserver import limits
 from psserver.errors import InputError, PSError
 from psserver.phases import PHASES, Timings, step_parts
+from psserver.storage.schema import SavedSession
 
 ACTIVE, LEFT, LOST = "active", "left", "lost"
 
@@ -22,7 +22,7 @@ _RECENT_REPORTS = 8  # that had a new step in them; one comes each second
 
 
 @dataclass
-class Session:
+class SessionRecord:
     id: str
     status: idl.WorkerStatus
     sequence: int = 0
@@ -58,7 +58,7 @@ class Session:
                 self.status.step = step_parts(report.stopwatch, self.readings[0] if self.readings else {})
                 self.readings.append(report.stopwatch)
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> SavedSession:
         # A gathered upload is not in the weights, so after a restore its retry must count as new.
         settled = self.receipt is not None and self.receipt.outcome != idl.Outcome.GATHERED
         return {
@@ -69,23 +69,24 @@ class Session:
         }
 
     @classmethod
-    def restore(cls, saved: dict[str, Any]) -> "Session":
+    def restore(cls, saved: SavedSession) -> "SessionRecord":
         status = from_plain(idl.WorkerStatus, saved["status"])
+        status.is_worker = is_worker(status.is_worker, status.device)
         if status.state == ACTIVE:
             status.state = LOST
-        receipt = saved["receipt"] and from_plain(idl.Receipt, saved["receipt"])
+        receipt = from_plain(idl.Receipt, saved["receipt"]) if saved["receipt"] else None
         return cls(saved["id"], status, saved["sequence"], receipt)
 
 
-class Sessions(dict[str, Session]):
+class Sessions(dict[str, SessionRecord]):
     """By id, oldest first."""
 
-    def find(self, session_id: str) -> Session:
+    def find(self, session_id: str) -> SessionRecord:
         if session_id not in self:
             raise PSError("the ps does not know this session; join first", idl.ErrorCode.NO_SESSION)
         return self[session_id]
 
-    def add(self, session_id: str, name: str, device: str) -> Session:
+    def add(self, session_id: str, name: str, device: str, is_worker: bool) -> SessionRecord:
         if session_id in self:
             return self[session_id]
         if not session_id or max(map(len, (session_id, name, device))) > limits.NAME_CHARACTERS:
@@ -97,17 +98,18 @@ class Sessions(dict[str, Session]):
             device=_printable(device),
             state=LOST,
             totals=idl.Totals(),
+            is_worker=is_worker,
         )
-        self[session_id] = Session(session_id, status)
+        self[session_id] = SessionRecord(session_id, status)
         return self[session_id]
 
     def forget_old_visitors(self) -> None:
         """Clients that said goodbye will never retry. Workers are kept, for the summary."""
-        visitors = [s.id for s in self.values() if s.status.state == LEFT and not s.status.device]
+        visitors = [s.id for s in self.values() if s.status.state == LEFT and not s.status.is_worker]
         for session_id in visitors[:-_VISITORS_KEPT]:
             del self[session_id]
 
-    def active(self) -> list[Session]:
+    def active(self) -> list[SessionRecord]:
         return [session for session in self.values() if session.active]
 
     def _forget_one(self) -> None:
@@ -118,6 +120,11 @@ class Sessions(dict[str, Session]):
                     del self[session.id]
                     return
         raise PSError(f"the ps has {limits.SESSIONS} active sessions, its limit", idl.ErrorCode.BUSY)
+
+
+def is_worker(declared: bool | None, device: str) -> bool:
+    """The first release marked a worker only by giving it a device."""
+    return bool(device) if declared is None else declared
 
 
 def _printable(text: str) -> str:

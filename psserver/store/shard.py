@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 import idl
-from psserver.layout import NO_ROWS, Array, Layout, Rows, Version
-from psserver.store.optimizers import RULES, Optimizer
+from psserver.optim.optimizers import RULES, Optimizer
 from psserver.store.update import Update
+from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def inline(work: Callable[[], T], size: int, /) -> T:
     return work()
 
 
-class Published(NamedTuple):
+class Snapshot(NamedTuple):
     """One version of the weights. Readers need no lock, but for tables."""
 
     layout: Layout
@@ -41,12 +41,12 @@ class Published(NamedTuple):
     replaced: int  # the step of the last upload of parameters
 
     @classmethod
-    def first(cls, layout: Layout, version: Version, arrays: Sequence[Array]) -> "Published":
+    def first(cls, layout: Layout, version: Version, arrays: Sequence[Array]) -> "Snapshot":
         return cls(layout, version, tuple(arrays), (version.step,) * len(layout), version.step)
 
-    def successor(self, arrays: dict[int, Array], *, replaced: bool = False) -> "Published":
+    def successor(self, arrays: dict[int, Array], *, replaced: bool = False) -> "Snapshot":
         step = self.version.step + 1
-        return Published(
+        return Snapshot(
             self.layout,
             Version(self.version.generation, step),
             tuple(arrays.get(position, old) for position, old in enumerate(self.arrays)),
@@ -54,7 +54,7 @@ class Published(NamedTuple):
             step if replaced else self.replaced,
         )
 
-    def still(self, positions: Iterable[int], rows: Rows = NO_ROWS) -> "Published":
+    def with_table_copies(self, positions: Iterable[int], rows: Rows = NO_ROWS) -> "Snapshot":
         """With copies of the tables among `positions`, or of just their `rows`."""
         arrays = list(self.arrays)
         for position in self.layout.tables.intersection(positions):
@@ -62,7 +62,7 @@ class Published(NamedTuple):
         return self._replace(layout=self.layout.narrowed(rows), arrays=tuple(arrays))
 
 
-def owners(layout: Layout, optimizer: Optimizer) -> list[int]:
+def state_tensor_positions(layout: Layout, optimizer: Optimizer) -> list[int]:
     """The tensor behind each array of a *state*: the weights, and then the optimizer's slots."""
     slots = RULES[optimizer.name].slots
     trainable = (position for position, tensor in enumerate(layout) if tensor.role == idl.Role.TRAINABLE)
@@ -103,11 +103,13 @@ class Shard:
         run: Run = inline,
     ) -> None:
         """It takes over the arrays of `state`. Without slots among them, it makes new ones."""
-        self.weights = Published.first(layout, version, state[: len(layout)])
+        self.weights = Snapshot.first(layout, version, state[: len(layout)])
         self.counts = list(counts) or [0] * len(layout)
         self._optimizer, self._run = optimizer, run
         self._slots: list[list[Array]] = [[] for _ in layout]
-        for position, slot in zip(owners(layout, optimizer)[len(layout) :], state[len(layout) :], strict=False):
+        for position, slot in zip(
+            state_tensor_positions(layout, optimizer)[len(layout) :], state[len(layout) :], strict=False
+        ):
             self._slots[position].append(slot.reshape(-1))
         for position, tensor in enumerate(layout):
             if tensor.role == idl.Role.TRAINABLE and not self._slots[position]:
@@ -185,6 +187,6 @@ class Shard:
 
         def copy() -> list[Array]:
             copies = [slot.copy() for tensor in self._slots for slot in tensor] if slots else []
-            return [*weights.still(weights.layout.tables).arrays, *copies]
+            return [*weights.with_table_copies(weights.layout.tables).arrays, *copies]
 
         return self._run(copy, weights.layout.nbytes if slots or weights.layout.tables else 0)

@@ -5,19 +5,19 @@ Arithmetic goes through `run`, which may use another thread; decisions stay on t
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import idl
-from idl.plain import from_plain, to_plain
+from idl.plain import to_plain
 from psserver.errors import InputError, PSError
-from psserver.layout import Array, Layout
-from psserver.sharding import Sharding
-from psserver.store.checkpoint import Checkpoint
+from psserver.storage.checkpoint import Checkpoint
+from psserver.storage.schema import Header, SavedHistory, SavedJob
 from psserver.store.coordinator import Coordinator
 from psserver.store.journal import Journal
-from psserver.store.sessions import Session
-from psserver.store.shard import Run, Shard, inline, owners
+from psserver.store.sessions import SessionRecord
+from psserver.store.shard import Run, Shard, inline, state_tensor_positions
 from psserver.store.update import Update
+from psserver.tensors.layout import Array, Layout
+from psserver.tensors.sharding import Sharding
 
 
 class Store:
@@ -26,7 +26,7 @@ class Store:
         self.journal: Journal | None = None  # set before there are weights, where there are several ps
         self.sharding: Sharding | None = None
         self.shares: dict[int, list[Array]] = {}  # the states that the other shards are to start from
-        self._run = run
+        self.run = run
         self._shard: Shard | None = None
 
     @property
@@ -45,8 +45,8 @@ class Store:
         return self.shard.weights.layout if self.sharding is None else self.sharding.layout
 
     @property
-    def owners(self) -> list[int]:
-        return owners(self.layout, self.coordinator.rules.optimizer)
+    def state_tensor_positions(self) -> list[int]:
+        return state_tensor_positions(self.layout, self.coordinator.rules.optimizer)
 
     def initialize(self, layout: Layout, state: Sequence[Array], counts: Sequence[int] = ()) -> bool:
         """True for the first caller, whose arrays the store now owns."""
@@ -59,16 +59,16 @@ class Store:
 
         def start() -> Shard:
             if sharding is None:
-                return Shard(optimizer, layout, version, state, counts, self._run)
+                return Shard(optimizer, layout, version, state, counts, self.run)
             for index in range(sharding.count):
-                arrays = zip(owners(layout, optimizer), state, strict=False)
+                arrays = zip(state_tensor_positions(layout, optimizer), state, strict=False)
                 self.shares[index] = [sharding.slice(position, array, index).copy() for position, array in arrays]
-            return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self._run)
+            return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self.run)
 
-        self._shard, self.sharding = self._run(start, layout.nbytes), sharding
+        self._shard, self.sharding = self.run(start, layout.nbytes), sharding
         return True
 
-    def upload(self, session: Session, update: Update, deposit: str = "") -> idl.Receipt:
+    def upload(self, session: SessionRecord, update: Update, deposit: str = "") -> idl.Receipt:
         """With several ps, `update` is this one's slice, and the others hold theirs under `deposit`."""
         coordinator, shard = self.coordinator, self.shard
         if (receipt := coordinator.screen(session, update)) is not None:
@@ -100,34 +100,27 @@ class Store:
         if self.journal is not None:
             self.journal.append(action, deposit, rate)
 
-    def checkpoint(self, job: dict[str, Any]) -> Checkpoint:
+    def checkpoint(self, job: SavedJob, history: SavedHistory | None = None) -> Checkpoint:
         """Later uploads cannot change it. With several ps its arrays are this one's, and are to be `joined`."""
-        state = {
+        state: Header = {
             "job": job,
             "generation": self.coordinator.version.generation,
             "layout": to_plain(self.layout.message()),
             "counts": list(self.shard.counts),
             "coordinator": self.coordinator.save(),
+            "history": history,
         }
         return Checkpoint(state, self.shard.state(slots=True))
 
     def joined(self, states: Sequence[Sequence[Array]]) -> list[Array]:
         """Every shard's state at one version, as the state of a single ps."""
         assert self.sharding is not None
-        arrays = [self.sharding.joined(p, slices) for p, *slices in zip(self.owners, *states, strict=False)]
+        arrays = [
+            self.sharding.joined(p, slices) for p, *slices in zip(self.state_tensor_positions, *states, strict=False)
+        ]
         return [*arrays[: len(self.layout)], *(slot.reshape(-1) for slot in arrays[len(self.layout) :])]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The caller has checked that the checkpoint is of this job."""
         self.coordinator.restore(checkpoint.state["coordinator"])
-        self.initialize(layout_of(checkpoint), checkpoint.arrays, checkpoint.state["counts"])
-
-
-def layout_of(checkpoint: Checkpoint) -> Layout:
-    return Layout.of(from_plain(idl.Tensor, tensor) for tensor in checkpoint.state["layout"])
-
-
-def progress_of(checkpoint: Checkpoint) -> tuple[int, int]:
-    """Its steps, and its applied samples of the job's data."""
-    saved = checkpoint.state["coordinator"]
-    return saved["step"], saved["cursor"] - sum(stop - start for start, stop in saved["unapplied"])
+        self.initialize(checkpoint.layout, checkpoint.arrays, checkpoint.state["counts"])

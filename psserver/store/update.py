@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import idl
 from psserver.errors import InputError
-from psserver.layout import Array, Layout, Rows, Version, check_values
+from psserver.tensors.layout import Array, Layout, Rows, Version, check_values
 
 
 @dataclass

@@ -8,8 +8,9 @@ import numpy as np
 import idl
 from psserver import limits
 from psserver.errors import InputError
-from psserver.layout import Array, check_array_type
-from psserver.wire import buffers, pieces
+from psserver.tensors import buffers
+from psserver.tensors.layout import Array, check_array_type
+from psserver.wire import pieces
 
 
 def pack(array: Array, *, reply: bool) -> tuple[idl.Batch, deque[idl.Piece]]:
@@ -33,7 +34,6 @@ def _check(shape: list[int], dtype: str) -> int:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size > limits.PREDICT_BYTES:
         raise InputError(
-            f"the batch has {size:,} bytes, and the limit is {limits.PREDICT_BYTES:,}; split it",
-            idl.ErrorCode.LIMIT,
+            f"the batch has {size:,} bytes, and the limit is {limits.PREDICT_BYTES:,}; split it", idl.ErrorCode.LIMIT
         )
     return size

@@ -8,10 +8,11 @@ import numpy as np
 
 import idl
 from psserver.errors import PSError
-from psserver.layout import Array, Layout, Tensor
-from psserver.wire import buffers, pieces
+from psserver.tensors import buffers
+from psserver.tensors.layout import Array, Layout, Tensor
+from psserver.wire import pieces
 from psserver.wire.codecs import CODECS, LOSSY, TopK
-from psserver.wire.planes import SectionReader, SectionWriter
+from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
 
 class Encoded(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import idl
 from psserver import limits
 from psserver.errors import PSError
-from psserver.layout import Array
-from psserver.wire import buffers
+from psserver.tensors import buffers
+from psserver.tensors.layout import Array
 
 
 def split(chunks: Iterable[memoryview]) -> deque[idl.Piece]:

@@ -7,8 +7,8 @@ import numpy as np
 import idl
 from psserver import limits
 from psserver.errors import InputError
-from psserver.layout import Array, Layout, Rows
-from psserver.wire.buffers import bytes_of
+from psserver.tensors.buffers import bytes_of
+from psserver.tensors.layout import Array, Layout, Rows
 
 
 def pack(rows: Rows) -> list[idl.Rows] | None:

@@ -6,7 +6,7 @@ import signal
 import fsspec
 import pytest
 
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from tests.daemons import assert_one_line, run, until
 from tests.engines import jobs
 from tests.files import idx_folder

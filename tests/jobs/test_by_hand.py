@@ -17,7 +17,7 @@ from thrift.transport import TSocket, TTransport
 
 import idl
 from psserver import Client, PredictClient, PSError
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from tests import models
 from tests.daemons import Daemons, assert_one_line, run, until
 from tests.files import idx_folder, stripes

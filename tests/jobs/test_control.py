@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from psserver import Client, PredictClient
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from tests import models
 from tests.daemons import run, until
 from tests.files import idx_folder, stripes

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from tests import models
 from tests.daemons import Daemons
 from tests.files import stripes

@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from psserver.keras.served import ServedModel
 from tests import models
 from tests.daemons import assert_one_line, run

@@ -8,8 +8,8 @@ import keras
 import psutil
 import pytest
 
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from tests.daemons import assert_one_line, run, until
 
 

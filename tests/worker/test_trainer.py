@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import idl
+from psserver.config.job import Job
 from psserver.data import load
-from psserver.job import Job
 from psserver.keras import optimizers
 from psserver.keras.served import ServedModel
 from psserver.store.update import Update

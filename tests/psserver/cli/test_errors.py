@@ -1,6 +1,6 @@
 import pytest
 
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from tests.daemons import assert_one_line, run
 
 

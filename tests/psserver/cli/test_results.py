@@ -9,10 +9,10 @@ import pytest
 import tensorflow as tf
 
 from psserver.cli.main import parser
+from psserver.config.flags import JobFlags
 from psserver.errors import InputError
-from psserver.folder import Folder
-from psserver.job import Job
-from psserver.server.preparation import prepare
+from psserver.server.job.preparation import prepare
+from psserver.storage.folder import Folder
 from tests import models
 from tests.files import stripes
 from tests.psserver.store.rig import Rig
@@ -29,7 +29,7 @@ def psctl(*arguments):
 def prepared(folder, model, **flags):
     np.savez(folder / "data.npz", x=X, y=np.array(CLASSES)[Y])
     name = model if model in ("cnn", "sparse") else f"{models.__file__}:{model}"
-    return prepare(Job(name, str(folder / "data.npz"), out=str(folder), **flags), None, "cpu")
+    return prepare(JobFlags(model=name, data=str(folder / "data.npz"), out=str(folder), **flags), None, "cpu")
 
 
 @pytest.fixture(scope="module", params=["cnn", "sparse", "assorted", "custom"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from psserver import Client, PredictClient, PSError, UploadRefused
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from psserver.wire.codecs import BY_NAME
 from tests.daemons import until
 from tests.sockets import Relay

@@ -3,9 +3,9 @@ import gzip
 import numpy as np
 import pytest
 
+from psserver.config.job import Job
 from psserver.data import load
 from psserver.errors import InputError
-from psserver.job import Job
 from tests.files import idx_folder, stripes, write_idx
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from psserver.config.job import Job
 from psserver.data import load
 from psserver.errors import InputError
-from psserver.job import Job
 
 X = np.float32([[0.5, 2, -3], [1.25, 0, 0], [0, 7, 1000], [4, 5, 6]])
 CSV = "label,a,b,c\n1,0.5,2,-3\n-1,1.25,0,0\n1,0,7,1000\n-1,4,5,6\n"

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from psserver.config.job import Job
 from psserver.data import load, spool
 from psserver.errors import InputError
-from psserver.job import Job
 from tests.files import idx_folder, stripes
 
 PLANES = np.random.default_rng(0).integers(0, 256, (6, 3072), np.uint8)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import idl
+from psserver.config.job import Job
 from psserver.data import load
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.errors import InputError
-from psserver.job import Job
 from psserver.keras import builtin, export, optimizers, runtime
 from psserver.keras.served import ServedModel
 from tests import models

@@ -6,9 +6,9 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import idl
-from psserver import places
 from psserver.observe import history, timeline
 from psserver.observe.tensorboard import EventFile
+from psserver.storage import places
 from psserver.store.gate import least_staleness, staleness_bucket
 
 

@@ -4,7 +4,7 @@ import trustme
 
 import idl
 from psserver import Client, PredictClient, PSError
-from psserver.addresses import free_address
+from psserver.config.addresses import free_address
 from psserver.errors import InputError
 from psserver.server.command import check_exposure
 from tests.daemons import assert_one_line, run

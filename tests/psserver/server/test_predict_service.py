@@ -9,9 +9,9 @@ from gevent.queue import Queue
 
 import idl
 from psserver import PSError, limits
-from psserver.server.live_model import LiveModel
-from psserver.server.predict_service import PredictService
-from psserver.stopwatch import Stopwatch
+from psserver.server.job.live_model import LiveModel
+from psserver.server.services.predict import PredictService
+from psserver.timing import Stopwatch
 from tests.psserver.store.rig import Rig
 
 
@@ -41,8 +41,8 @@ def model():
 
 @pytest.fixture
 def service(model):
-    store = SimpleNamespace(store=Rig().store, stopwatch=Stopwatch(), leader=None)
-    return PredictService(store, Queue(), LiveModel(model, store))
+    live = LiveModel(model, lambda weights=Rig().store.shard.weights: weights)
+    return PredictService(Queue(), None, None, live, Stopwatch())
 
 
 def ask(service, value):

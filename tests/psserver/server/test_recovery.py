@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from psserver import Client
-from psserver.addresses import free_address
-from psserver.folder import KEEP
+from psserver.config.addresses import free_address
+from psserver.storage.folder import KEEP
 from tests.daemons import assert_one_line, run, until
 from tests.sockets import Relay
 

@@ -1,15 +1,15 @@
 import pytest
 
 import idl
+from psserver.config.job import Job
 from psserver.errors import InputError
-from psserver.job import Job
 from psserver.observe import summary
-from psserver.server import settings
-from psserver.store.optimizers import Optimizer
+from psserver.optim.optimizers import Optimizer
+from psserver.server.job import settings
 
 
 def job(**flags):
-    return Job(**flags).over(settings.DEFAULTS)
+    return Job(**flags)
 
 
 @pytest.mark.parametrize(

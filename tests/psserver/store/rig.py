@@ -6,16 +6,16 @@ import itertools
 import numpy as np
 
 import idl
-from psserver.layout import Layout, Tensor
+from psserver.optim.optimizers import Optimizer
+from psserver.optim.schedule import Schedule
 from psserver.store import journal
 from psserver.store.coordinator import Coordinator, Rules
+from psserver.store.expiring import ExpiringBuffer
 from psserver.store.gate import Gate
-from psserver.store.lockers import Lockers
-from psserver.store.optimizers import Optimizer
-from psserver.store.schedule import Schedule
 from psserver.store.shard import Shard
 from psserver.store.store import Store
 from psserver.store.update import Update
+from psserver.tensors.layout import Layout, Tensor
 
 
 class Follower:
@@ -23,7 +23,7 @@ class Follower:
         self.index, self.played, self.states, self._journal = index, 0, {}, store.journal
         optimizer, version = store.coordinator.rules.optimizer, store.coordinator.version
         self.shard = Shard(optimizer, store.sharding.layouts[index], version, store.shares[index], store.shard.counts)
-        self.deposits = Lockers(1 << 40, 0, lambda: 0)
+        self.deposits = ExpiringBuffer(1 << 40, 0, lambda: 0)
 
     def play(self, count=None):
         for entry in self._journal.read(self.index, self.played)[:count]:

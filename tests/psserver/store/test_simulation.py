@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from psserver import PSError
-from psserver.store import checkpoint
+from psserver.storage import checkpoint
 from psserver.store.coordinator import Coordinator
 from psserver.store.gate import Gate
-from psserver.store.ledger import Plan
+from psserver.store.ledger import DataPlan
 from psserver.store.update import Update
 from tests.psserver.store.rig import REFUSED, Rig
 
@@ -24,7 +24,7 @@ SCHEDULES = 300
 class Simulation:
     def __init__(self, gate, seed, sharded=False):
         self.random = random.Random(seed)
-        self.plan = Plan(self.random.randint(1, 23), self.random.randint(1, 3), self.random.randint(1, 4))
+        self.plan = DataPlan(self.random.randint(1, 23), self.random.randint(1, 3), self.random.randint(1, 4))
         self.rules = {"gate": gate, "plan": self.plan}
         # After the data come coordinates for a client that has no leases: the duplicate check is its only guard.
         self.extra = 6 if gate.gradients == 1 else 0
@@ -45,7 +45,7 @@ class Simulation:
         bound, step = self.rules["gate"].max_staleness, coordinator.version.step
         if self.rig.followers and self.chance(0.1):
             self.rig.deposit(update)  # a try that never reached its commit
-        receipt = self.rig.send(coordinator.hear(name), update)
+        receipt = self.rig.send(coordinator.mark_alive(name), update)
         if bound is not None and coordinator.totals.updates_applied > before:
             assert base.generation == coordinator.version.generation
             assert step - base.step <= bound

@@ -5,12 +5,12 @@ import pytest
 
 import idl
 from psserver import PSError, limits
-from psserver.layout import Tensor, Version
-from psserver.store import checkpoint
+from psserver.optim.optimizers import RULES, Optimizer
+from psserver.optim.schedule import Schedule
+from psserver.storage import checkpoint
 from psserver.store.gate import Gate
-from psserver.store.ledger import Plan
-from psserver.store.optimizers import RULES, Optimizer
-from psserver.store.schedule import Schedule
+from psserver.store.ledger import DataPlan
+from psserver.tensors.layout import Tensor, Version
 from tests.psserver.store.rig import APPLIED, GATHERED, REFUSED, Rig
 
 
@@ -74,7 +74,7 @@ def test_gathered_upload_counts_as_new_after_a_restore():
 
 
 def test_sync_ends_an_epoch_with_a_short_step_and_one_worker_can_fill_it():
-    rig = Rig(gate=Gate(4, 0), plan=Plan(samples=5, epochs=2, lease_samples=2))
+    rig = Rig(gate=Gate(4, 0), plan=DataPlan(samples=5, epochs=2, lease_samples=2))
     a = rig.join("a")
     for epoch in range(2):
         leases = rig.coordinator.claim(a, 4)
@@ -84,7 +84,7 @@ def test_sync_ends_an_epoch_with_a_short_step_and_one_worker_can_fill_it():
 
 
 def test_too_stale_gradient_is_refused_and_its_data_handed_out_again():
-    rig = Rig(gate=Gate(1, 1), plan=Plan(100, 1, 10))
+    rig = Rig(gate=Gate(1, 1), plan=DataPlan(100, 1, 10))
     slow, fast = rig.join("slow"), rig.join("fast")
     (lease,) = rig.coordinator.claim(slow, 1)
     for _ in range(2):
@@ -95,49 +95,49 @@ def test_too_stale_gradient_is_refused_and_its_data_handed_out_again():
 
 
 def test_nothing_to_lease_is_not_finished():
-    rig = Rig(plan=Plan(10, 1, 10))
+    rig = Rig(plan=DataPlan(10, 1, 10))
     rig.coordinator.claim(rig.join("a"), 1)
     assert rig.coordinator.claim(rig.join("b"), 1) == []
     assert not rig.coordinator.ledger.finished
 
 
 def test_silent_worker_loses_its_lease_within_15_seconds_and_a_slow_one_does_not():
-    rig = Rig(plan=Plan(20, 1, 10))
+    rig = Rig(plan=DataPlan(20, 1, 10))
     frozen, slow = rig.join("frozen"), rig.join("slow")
     (lost,), (kept,) = rig.coordinator.claim(frozen, 1), rig.coordinator.claim(slow, 1)
     for rig.now in range(1, 200):
-        rig.coordinator.hear("slow")
+        rig.coordinator.mark_alive("slow")
         rig.coordinator.expire()
         assert bool(frozen.leases) == (rig.now <= 10)
     assert "frozen is lost: no heartbeat for 11 s; its 10 leased samples go to others" in rig.log
     assert rig.upload(slow, lease=kept).outcome == APPLIED
-    assert rig.upload(rig.coordinator.hear("frozen"), lease=lost).outcome == REFUSED
+    assert rig.upload(rig.coordinator.mark_alive("frozen"), lease=lost).outcome == REFUSED
     assert parts(rig.coordinator.claim(frozen, 1)) == [(0, 10)]
 
 
 def test_progress_deadline_frees_a_stuck_lease_and_then_doubles():
-    rig = Rig(plan=Plan(10, 1, 10), progress_timeout=100)
+    rig = Rig(plan=DataPlan(10, 1, 10), progress_timeout=100)
     stuck = rig.join("stuck")
     for wait, kept in ((101, False), (150, True)):
         rig.coordinator.claim(stuck, 1)
         rig.now += wait
-        rig.coordinator.hear("stuck")
+        rig.coordinator.mark_alive("stuck")
         rig.coordinator.expire()
         assert bool(stuck.leases) == kept
     assert "stuck is stuck: no upload for 100 s; its 10 leased samples go to others" in rig.log
 
 
 def test_first_lease_waits_for_the_expected_workers_but_not_for_ever():
-    rig = Rig(plan=Plan(10, 1, 1), start_workers=2)
+    rig = Rig(plan=DataPlan(10, 1, 1), start_workers=2)
     assert rig.coordinator.claim(rig.join("a"), 1) == []
     rig.now = 10
     assert parts(rig.coordinator.claim(rig.join("a"), 1)) == [(0, 1)]
 
 
 def test_resumed_job_may_have_more_epochs_and_a_smaller_batch():
-    rig = Rig(plan=Plan(4, 1, 4))
+    rig = Rig(plan=DataPlan(4, 1, 4))
     rig.coordinator.claim(rig.join("a"), 1)
-    restored = Rig(checkpoint=through_a_file(rig), plan=Plan(4, 2, 3))
+    restored = Rig(checkpoint=through_a_file(rig), plan=DataPlan(4, 2, 3))
     assert parts(restored.coordinator.claim(restored.join("a"), 4)) == [(0, 3), (3, 4), (4, 7), (7, 8)]
 
 

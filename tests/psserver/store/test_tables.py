@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from psserver.keras.optimizers import from_keras
-from psserver.layout import Tensor
 from psserver.store.gate import Gate
+from psserver.tensors.layout import Tensor
 from tests.psserver.store.rig import Rig
 
 TABLE = [Tensor("t", (4, 2), "float32", table=True)]

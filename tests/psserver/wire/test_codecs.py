@@ -7,10 +7,10 @@ from hypothesis.extra import numpy as arrays
 
 import idl
 from psserver import PSError
-from psserver.layout import DTYPES, Layout, Tensor
+from psserver.tensors.layout import DTYPES, Layout, Tensor
 from psserver.wire import blobs, codecs
-from psserver.wire.feedback import UploadEncoder
-from psserver.wire.planes import SectionWriter
+from psserver.wire.codecs.feedback import UploadEncoder
+from psserver.wire.codecs.planes import SectionWriter
 
 EXACT = (idl.Codec.RAW, idl.Codec.LOSSLESS)
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=9)

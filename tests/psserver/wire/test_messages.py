@@ -9,7 +9,8 @@ from thriftpy2.thrift import TType
 
 import idl
 from psserver import PSError, limits
-from psserver.wire import buffers, messages, pieces
+from psserver.tensors import buffers
+from psserver.wire import messages, pieces
 from tests.sockets import Bytes, framed, header, parse
 
 TIMING = idl.Timing(count=1, total=0.5, hidden=0.25, p50=0.5, p99=0.5)

@@ -1,0 +1,113 @@
+"""What the three commands share: the flags that find a ps, logging, and how a failure ends them."""
+
+import argparse
+import dataclasses
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from psserver import limits
+from psserver.config import environment
+from psserver.config.job import number
+from psserver.config.spec import ClusterSpec
+from psserver.errors import InputError, PSError
+
+LIFELINE_VARIABLE = "PSSERVER_LIFELINE"
+ERROR_MARK = ": error: "
+
+_lifeline: dict[str, str] = {}  # for a successor of this process, and not for its children
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}{ERROR_MARK}{message} (see --help)\n")
+
+
+def add_spec_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cluster-spec", metavar="SPEC", help="a JSON or YAML file, or host:port (default: from $TF_CONFIG)")
+    add("--token-file", metavar="FILE", help="the shared token (default: the spec's, or $PSSERVER_TOKEN)")
+    add("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
+
+
+def add_server_flags(parser: argparse.ArgumentParser, default_servers: str) -> None:
+    """Those of ps-daemon that `psctl run` passes on."""
+    add = parser.add_argument
+    add(
+        "--servers",
+        type=number(int, 1, limits.SHARDS + 1),
+        metavar="N",
+        help=f"shards of the weights ({default_servers})",
+    )
+    add("--http-port", type=number(int, 0, 2**16), metavar="PORT", help="serve the live page, /metrics and /healthz")
+    add("--bind", metavar="HOST", help="listen here instead of on the spec's address")
+    add("--insecure", action="store_true", help="allow listening beyond loopback without a token")
+
+
+def spec_from_flags(args: argparse.Namespace) -> ClusterSpec:
+    if args.cluster_spec is not None:
+        spec = ClusterSpec.load(args.cluster_spec)
+    elif (task := environment.assignment()) is not None:
+        spec = task.spec
+    else:
+        raise InputError("--cluster-spec is required, unless $TF_CONFIG or XLearning's variables describe the cluster")
+    return dataclasses.replace(spec, token_file=args.token_file or spec.token_file, tls_ca=args.tls_ca or spec.tls_ca)
+
+
+def index_from_flags(args: argparse.Namespace, *roles: str) -> int | None:
+    """The environment's, if that is where the spec is from and it gives this process one of `roles`."""
+    if args.index is not None or args.cluster_spec is not None or (task := environment.assignment()) is None:
+        return None if args.index is None else int(args.index)
+    if task.role not in roles:
+        raise InputError(f"the environment makes this a {task.role} task; `psctl run` starts the right daemon for any")
+    return task.index
+
+
+def exec_daemon(module: str, arguments: Sequence[str]) -> NoReturn:
+    """Replace this process with one of our daemons."""
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, "-P", "-m", module, *arguments], os.environ | _lifeline)
+
+
+def start_daemon() -> None:
+    """Log to standard output, leaving standard error to failures."""
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("psserver")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    if os.environ.pop(LIFELINE_VARIABLE, None):
+        _lifeline[LIFELINE_VARIABLE] = "1"
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+
+
+def _end_with_launcher() -> None:
+    """The launcher holds the other end of standard input, which closes even if it is killed."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run(name: str, command: Callable[[], object]) -> int:
+    """The exit status: 0 done, 2 bad usage or input, 1 anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and labels may not fit the terminal's encoding
+    try:
+        command()
+        sys.stdout.flush()
+    except PSError as error:
+        print(f"{name}{ERROR_MARK}{' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print(f"{name}: interrupted", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

@@ -1,0 +1,48 @@
+"""What a ps tells workers about its job, and keeps in its checkpoints. It holds names, never code."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import idl
+from psserver.config.form import Form
+from psserver.config.job import Job
+from psserver.errors import PSError
+from psserver.optim.optimizers import Optimizer
+from psserver.tensors.layout import Layout
+
+
+@dataclass(frozen=True)
+class Description:
+    job: Job  # with every default filled in
+    optimizer: Optimizer
+    model_signature: str = ""
+    data_signature: str = ""
+    form: Form | None = None
+    classes: tuple[str, ...] = ()
+    outputs: int = 0  # classes, or values to regress on
+    threshold: float = 0.5  # above which a single output means the second of two classes
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    def message(self, layout: Layout | None, shards: list[str] | None) -> idl.Description:
+        return idl.Description(layout=layout.message() if layout else None, job=self.to_json(), shards=shards)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Description":
+        """Keys from a newer ps are passed over."""
+        try:
+            plain = _known(cls, json.loads(text))
+            plain["job"] = Job(**_known(Job, plain["job"]))
+            plain["optimizer"] = Optimizer(**_known(Optimizer, plain["optimizer"]))
+            plain["form"] = plain.get("form") and Form.from_plain(plain["form"])
+            plain["classes"] = tuple(plain.get("classes", ()))
+            return cls(**plain)
+        except (ValueError, KeyError, TypeError):
+            raise PSError("the ps's description of its job cannot be read") from None
+
+
+def _known(cls: Any, plain: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: plain[field.name] for field in dataclasses.fields(cls) if field.name in plain}

@@ -1,0 +1,72 @@
+"""Runs a function that the user named as FILE.py:FUNCTION."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from psserver.config.models import BUILT_IN_MODELS
+from psserver.errors import InputError
+
+_OUR_COMMON_NAMES = ("idl", "predictor", "worker")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def is_function(name: str | None) -> bool:
+    file, _, function = (name or "").rpartition(":")
+    return file.lower().endswith(".py") and function.isidentifier()
+
+
+def split(name: str) -> tuple[Path, str]:
+    file, _, function = name.rpartition(":")
+    if not is_function(name):
+        kinds = f"{', '.join(BUILT_IN_MODELS)}, FILE.py:FUNCTION or FILE.keras"
+        raise InputError(f"there is no model {Path(name).name!r}; expected {kinds}")
+    if not Path(file).is_file():
+        raise InputError(f"no file at {file}")
+    return Path(file), function
+
+
+def call(name: str, *arguments: Any) -> Any:
+    path, function = split(name)
+    try:
+        with _importing_from(path.parent):
+            module_name = f"psserver_user_{path.stem}"
+            loader = importlib.machinery.SourceFileLoader(module_name, str(path))
+            spec = importlib.util.spec_from_loader(module_name, loader)
+            assert spec is not None
+            module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+            loader.exec_module(module)
+            if not callable(getattr(module, function, None)):
+                raise InputError(f"{path} has no function {function!r}")
+            return getattr(module, function)(*arguments)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise InputError(f"{path}{f' line {lines[-1]}' if lines else ''}: {explain(error)}") from None
+
+
+def explain(error: BaseException) -> str:
+    """Keras spreads a cause over several coloured lines."""
+    text = " ".join(_COLOUR.sub("", str(error)).split())
+    return f"{type(error).__name__}: {text[:400]}"
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """The file's neighbours can be imported, even a `worker.py` or `predictor.py` of the user's own."""
+    shadowed = [name for name in _OUR_COMMON_NAMES if (folder / f"{name}.py").exists()]
+    ours = {name: sys.modules.pop(name) for name in shadowed if name in sys.modules}
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # for imports inside a layer's methods
+        sys.modules.update(ours)

@@ -1,0 +1,1 @@
+"""A reader for each file format. Each has `recognises`, `read` and `inputs`."""

@@ -1,0 +1,90 @@
+"""CIFAR-10's batches, in their python and binary forms. No class that a pickle names is ever imported."""
+
+import pickle
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from psserver.config.form import Form
+from psserver.data.files import File
+from psserver.data.formats import idx
+from psserver.data.samples import Samples
+from psserver.errors import InputError, first_line
+from psserver.tensors.layout import Array
+
+_CLASSES = np.array(["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"])
+_PIXELS = 3 * 32 * 32
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+
+
+def recognises(file: File, head: bytes) -> bool:
+    if _PICKLE.match(head):
+        return b"label_names" not in head and b"num_cases_per_batch" not in head  # batches.meta has no samples
+    named = "_batch" in file.name or (file.name.endswith(".bin") and not idx.recognises(file, head))
+    # A label of 9 is a tab, with which text may begin too.
+    return named and len(head) > _PIXELS and (head[0] < 9 or (head[0] == 9 and not head.isascii()))
+
+
+class _Recorded:
+    """Stands in for a NumPy array or dtype, and keeps what it would have been made from."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.made_from = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.made_from += tuple(state)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return _Recorded
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
+
+
+def _from_pickle(file: File) -> tuple[Array, Array]:
+    with file.open() as stream:
+        try:
+            batch = _Unpickler(stream, encoding="bytes").load()
+            batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+            parts = batch["data"].made_from
+            pixels = max((part for part in parts if isinstance(part, bytes | bytearray)), key=len)
+            labels = np.array(batch["labels"], np.int64).reshape(-1)
+            order: Any = "F" if any(part is True or part == "F" for part in parts) else "C"
+            return np.frombuffer(pixels, np.uint8).reshape(len(labels), _PIXELS, order=order), labels
+        except Exception as error:  # a damaged pickle can raise almost anything
+            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InputError(f"{file} is a pickle but not a CIFAR-10 batch: {cause}") from None
+
+
+def _from_records(file: File) -> tuple[Array, Array]:
+    data = np.frombuffer(file.read(), np.uint8)
+    if len(data) % (1 + _PIXELS):
+        raise InputError(f"{file} has {len(data):,} bytes, expected CIFAR-10 records of {1 + _PIXELS:,} each")
+    records = data.reshape(-1, 1 + _PIXELS)
+    return records[:, 1:], records[:, 0]
+
+
+def _batch(file: File) -> Samples:
+    pixels, labels = _from_pickle(file) if _PICKLE.match(file.read(2)) else _from_records(file)
+    for record in np.flatnonzero((labels < 0) | (labels >= len(_CLASSES))):
+        raise InputError(f"{file} record {record}: the label is {labels[record]}, expected 0 to 9")
+    return Samples(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), named(labels))
+
+
+def named(labels: Array) -> Array:
+    names: Array = _CLASSES[labels]
+    return names
+
+
+def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+    return Samples.joined((file, _batch(file)) for file in files), Form((32, 32, 3))
+
+
+def inputs(file: File, form: Form | None = None) -> Array:
+    x: Array = _batch(file).x
+    return x

@@ -1,0 +1,98 @@
+"""What a ps says about its job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import idl
+from idl.plain import to_plain
+from psserver.observe.diagnosis import diagnose
+from psserver.phases import PARTS
+from psserver.tensors.layout import Version
+
+
+@dataclass(frozen=True)
+class Status:
+    version: Version
+    state: str
+    samples_applied: int
+    samples_total: int | None
+    updates_applied: int
+    updates_refused: int
+    train_seconds: float
+    loss: float | None
+    mean_staleness: float
+    max_staleness: int
+    prefetch_hit_rate: float
+    bytes_up: int
+    bytes_down: int
+    checkpoint: Version | None
+    workers: list[dict[str, Any]]
+    stopwatch: dict[str, dict[str, float]]
+    checkpoint_age: float | None
+    samples_per_second: float
+    seconds_left: float | None
+    staleness: list[int]
+    scores: dict[str, float]
+    shards: list[dict[str, Any]]
+    bottleneck: str | None
+    straggler: str | None
+    straggler_cause: str | None
+    diagnosis: list[str]
+
+    @classmethod
+    def of(cls, message: idl.Status) -> "Status":
+        workers = [_worker(worker) for worker in message.workers]
+        found, rate = diagnose(workers, message.service_seconds), message.samples_per_second
+        left = (message.samples_total or 0) - message.totals.samples_applied
+        return cls(
+            version=Version.of(message.version),
+            state=idl.JobState._VALUES_TO_NAMES[message.state].lower(),
+            samples_total=message.samples_total,
+            train_seconds=message.train_seconds,
+            loss=message.loss,
+            prefetch_hit_rate=_hit_rate([worker.report for worker in message.workers if worker.report]),
+            checkpoint=Version.of(message.checkpoint) if message.checkpoint else None,
+            workers=workers,
+            checkpoint_age=message.checkpoint_age,
+            samples_per_second=rate,
+            seconds_left=max(0, left) / rate if rate and message.state == idl.JobState.TRAINING else None,
+            staleness=message.staleness or [],
+            scores=message.scores or {},
+            shards=to_plain(message.shards or []),
+            bottleneck=found.bottleneck,
+            straggler=found.straggler,
+            straggler_cause=found.straggler_cause,
+            diagnosis=found.lines,
+            stopwatch=to_plain(message.stopwatch),
+            **_totals(message.totals),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "version": self.version._asdict(),
+            "checkpoint": self.checkpoint and self.checkpoint._asdict(),
+        }
+
+
+def _totals(totals: idl.Totals) -> dict[str, Any]:
+    plain: dict[str, Any] = to_plain(totals)
+    plain["mean_staleness"] = plain.pop("total_staleness") / max(1, totals.updates_applied)
+    return plain
+
+
+def _hit_rate(reports: list[idl.Report]) -> float:
+    hits = sum(report.prefetch_hits for report in reports)
+    return hits / max(1, hits + sum(report.prefetch_misses for report in reports))
+
+
+def _worker(worker: idl.WorkerStatus) -> dict[str, Any]:
+    report = worker.report or idl.Report(stopwatch={})
+    return {
+        "name": worker.name,
+        "device": worker.device,
+        "state": worker.state,
+        "step": {part: worker.step.get(part, 0.0) for part in PARTS} if worker.step else {},
+        **_totals(worker.totals),
+        "prefetch_hit_rate": _hit_rate([report]),
+        **to_plain(report),
+    }

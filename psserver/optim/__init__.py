@@ -1,0 +1,1 @@
+"""The arithmetic of an update: optimizers and learning-rate schedules."""

@@ -1,0 +1,1 @@
+"""What ps 0 does for a job beside answering calls: settings, checkpoints, evaluation and results."""

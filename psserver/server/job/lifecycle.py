@@ -1,0 +1,44 @@
+"""How far a job is, from training to its end, and the waits for that to change. Greenlets only."""
+
+import math
+
+from gevent.event import Event
+
+import idl
+from psserver.errors import PSError
+from psserver.server.rpc.changes import Changes
+from psserver.store.coordinator import Coordinator
+
+
+class Lifecycle:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator, self.changes, self.closed = coordinator, Changes(), False
+        self.all_applied, self.finished, self.exported, self.stopping = Event(), Event(), Event(), Event()
+        self._milestone, self._milestone_reached = math.inf, Event()
+
+    @property
+    def state(self) -> int:
+        if self.exported.is_set():
+            return idl.JobState.EXPORTED
+        if self.finished.is_set():
+            return idl.JobState.FINISHED
+        if self.stopping.is_set():
+            return idl.JobState.STOPPING
+        return idl.JobState.SERVING if self.coordinator.ledger is None else idl.JobState.TRAINING
+
+    def notify(self) -> None:
+        """Wake the calls that wait for a step, a lease or a departure."""
+        if self.coordinator.ledger is not None and self.coordinator.ledger.finished:
+            self.all_applied.set()
+        if self.coordinator.totals.samples_applied >= self._milestone:
+            self._milestone_reached.set()
+        self.changes.announce()
+
+    def await_samples(self, count: int) -> None:
+        """For one greenlet, which is then not woken at every update."""
+        self._milestone, self._milestone_reached = count, Event()
+        self._milestone_reached.wait()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise PSError("it is shutting down", idl.ErrorCode.BUSY)

@@ -1,0 +1,26 @@
+"""The ps's Keras model on a thread of its own, where each piece of work finds one whole version loaded."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from predictor.inference import Inference
+from psserver.server.rpc.pools import Pool
+from psserver.store.shard import Snapshot
+
+if TYPE_CHECKING:
+    from psserver.keras.served import ServedModel
+
+T = TypeVar("T")
+
+
+class LiveModel:
+    def __init__(self, model: "ServedModel", newest: Callable[[], Snapshot]) -> None:
+        self.model, self.inference = model, Inference(model)
+        self.newest, self._pool = newest, Pool(1)
+
+    def run(self, weights: Snapshot, work: Callable[[], T]) -> T:
+        def loaded() -> T:
+            self.inference.load(weights.version, weights.arrays)
+            return work()
+
+        return self._pool.run(loaded)

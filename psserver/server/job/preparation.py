@@ -1,0 +1,136 @@
+"""Everything before a ps listens: its data, model and rules, and whether a checkpoint is of this job."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from psserver.config import usercode
+from psserver.config.description import Description
+from psserver.config.flags import JobFlags
+from psserver.config.job import Job, option
+from psserver.config.models import NO_MODEL, is_code
+from psserver.data import load, providers
+from psserver.errors import InputError
+from psserver.keras import runtime
+from psserver.server.job import first_weights, settings
+from psserver.storage.checkpoint import Checkpoint
+from psserver.storage.schema import SavedJob
+from psserver.store.coordinator import Rules
+
+if TYPE_CHECKING:
+    from psserver.keras.served import ServedModel
+
+
+@dataclass(frozen=True)
+class Prepared:
+    given: JobFlags
+    description: Description
+    rules: Rules
+    model: "ServedModel | None"
+    architecture: str | None
+
+    def for_checkpoint(self) -> SavedJob:
+        return {
+            "given": self.given.given(),
+            "description": self.description.to_json(),
+            "architecture": self.architecture,
+        }
+
+
+def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prepared:
+    before = None
+    if checkpoint is not None:
+        before = Description.from_json(checkpoint.state["job"]["description"])
+        given = _inherit(given, JobFlags(**checkpoint.state["job"]["given"]))
+    job = given.applied_to(Job())
+    if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
+        raise _mismatch("model", job, before.job)
+    model, samples, compiled, architecture, facts = None, None, None, None, {}
+    if job.model != NO_MODEL:
+        model = _open_model(job, before, device)
+        from psserver.keras import definition, optimizers
+
+        data, architecture = model.data, definition.architecture(model.keras)
+        job = dataclasses.replace(job, task="classification" if data.classes else "regression")
+        samples, compiled = (
+            len(data.train),
+            optimizers.compiled(model.keras.optimizer, job) if is_code(job.model) else None,
+        )
+        facts = _facts(model)
+        if job.init_from is not None and checkpoint is None:
+            first_weights.load(job.init_from, model)
+    optimizer = settings.choose_optimizer(job, compiled)
+    job = settings.complete(job, samples, *((checkpoint.step, checkpoint.samples_applied) if checkpoint else (0, 0)))
+    rules = settings.rules(job, optimizer, samples)
+    prepared = Prepared(given, Description(job, optimizer, **facts), rules, model, architecture)
+    if checkpoint is not None and before is not None:
+        _check_resumable(prepared, before, checkpoint)
+    return prepared
+
+
+def _facts(model: "ServedModel") -> dict[str, Any]:
+    data = model.data
+    return {
+        "model_signature": model.signature,
+        "data_signature": data.signature,
+        "form": data.form,
+        "classes": data.classes,
+        "outputs": data.outputs,
+        "threshold": model.threshold,
+    }
+
+
+def _inherit(given: JobFlags, earlier: JobFlags) -> JobFlags:
+    """A flag left out on resuming keeps its value, unless the flag that it refines has changed."""
+    if given.model is None and is_code(earlier.model):
+        raise InputError(f"the checkpoint in {given.out} is of {earlier.model}; name it with --model to run it")
+    for flag in ("data", "test_data"):
+        if getattr(given, flag) is None and usercode.is_function(name := getattr(earlier, flag)):
+            raise InputError(f"the checkpoint in {given.out} is of {name}; name it with {option(flag)} to run it")
+    pairs = (
+        ("mode", "max_staleness"),
+        ("schedule", "decay_steps"),
+        ("clip_norm", "clip_value"),
+        ("clip_value", "clip_norm"),
+    )
+    for flag, refinement in pairs:
+        if getattr(given, flag) not in (None, getattr(earlier, flag)):
+            earlier = JobFlags(**earlier.given() | {refinement: None})
+    return given.over(earlier)
+
+
+def _open_model(job: Job, before: Description | None, device: str) -> "ServedModel":
+    if before is not None and job.seed != before.job.seed:
+        raise _mismatch("seed", job, before.job)  # the cursors count places in an order that the seed makes
+    # What can be checked without TensorFlow comes first, since that takes seconds to import.
+    if is_code(job.model) and not job.model.lower().endswith(".keras"):
+        usercode.split(job.model)
+    if before is not None:
+        job = dataclasses.replace(job, task=job.task or before.job.task)
+    if providers.may_use_tensorflow(job.data) or providers.may_use_tensorflow(job.test_data):
+        runtime.start(device)
+    data = load.for_job(job)
+    if before is not None and data.signature != before.data_signature:
+        raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
+    runtime.start(device)
+    from psserver.keras.served import ServedModel
+
+    return ServedModel.of(job, data)
+
+
+def _check_resumable(now: Prepared, before: Description, checkpoint: Checkpoint) -> None:
+    job = now.description.job
+    if now.model and (difference := now.model.difference(checkpoint.layout, before.model_signature)):
+        raise _mismatch("model", job, before.job, difference)
+    if (name := now.description.optimizer.name) != before.optimizer.name:
+        raise _mismatch("optimizer", Job(optimizer=name, out=job.out), Job(optimizer=before.optimizer.name))
+    plan, cursor = now.rules.plan, checkpoint.state["coordinator"]["cursor"]
+    if plan is not None and cursor > plan.total:
+        raise InputError(f"the checkpoint in {job.out} is past epoch {job.epochs} already; raise --epochs")
+
+
+def _mismatch(flag: str, job: Job, before: Job, detail: str = "") -> InputError:
+    return InputError(
+        f"cannot resume {job.out} with a different {flag}: {option(flag)} is {getattr(job, flag)}, and the "
+        f"checkpoint is of {getattr(before, flag)}{f' ({detail})' if detail else ''}; use another --out"
+    )

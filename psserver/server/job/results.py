@@ -1,0 +1,90 @@
+"""What ps 0 writes beside its checkpoints and models: TensorBoard's events, the timeline and summary.json."""
+
+import contextlib
+import json
+import logging
+from typing import Any
+
+import gevent
+
+import idl
+from predictor.forecast import Forecaster
+from psserver.config.description import Description
+from psserver.observe import summary
+from psserver.observe.tensorboard import EventFile
+from psserver.server.job.evaluation import Evaluation
+from psserver.server.job.lifecycle import Lifecycle
+from psserver.server.monitor import Monitor
+from psserver.server.rpc.pools import Pool
+from psserver.storage.places import Place
+
+log = logging.getLogger(__name__)
+
+_EVENTS_SECONDS = 5.0
+
+
+class Results:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        monitor: Monitor,
+        forecaster: Forecaster,
+        evaluation: Evaluation | None,
+        description: Description,
+        place: Place,
+    ) -> None:
+        self._lifecycle, self._monitor, self._forecaster, self._evaluation = lifecycle, monitor, forecaster, evaluation
+        self._description, self._place, self._disk = description, place, Pool(1)
+        self.folder = place.name
+        self._events = EventFile(lifecycle.coordinator.version.step)
+        self._scores: dict[str, float | None] = {}
+        if evaluation is not None:  # a plain store has no TensorFlow to write events with
+            monitor.on_point = evaluation.on_scores = self._events.add
+
+    def status(self) -> idl.Status:
+        return self._monitor.status(self._lifecycle.state)
+
+    def document(self) -> dict[str, Any]:
+        """What summary.json holds, as of now."""
+        return {
+            **summary.document(self.status(), self._description, self._scores),
+            "stopped_early": self._evaluation is not None and self._evaluation.stopped_early,
+            **self._monitor.history.as_json(),
+            "arrivals": [arrival._asdict() for arrival in self._forecaster.past],
+        }
+
+    def keep_events(self) -> None:
+        while True:
+            gevent.sleep(_EVENTS_SECONDS)
+            self._write_events()
+
+    def write_so_far(self) -> None:
+        monitor = self._monitor
+        monitor.tick()
+        self._write_events()
+        if monitor.timeline is not None:
+            self._write("timeline.json", monitor.timeline.as_json())
+
+    def write_all(self) -> None:
+        assert self._evaluation is not None
+        self._scores = self._evaluation.final()
+        self.write_so_far()
+        document = self.document() | {"state": "exported"}
+        self._write(summary.FILE, json.dumps(document, indent=2))
+        self.log_stopwatches()
+        for line in summary.closing_lines(document, self._place.name):
+            log.info("%s", line)
+
+    def log_stopwatches(self) -> None:
+        log.info("stopwatches\n%s", summary.stopwatches(self.status()))
+
+    def _write_events(self) -> None:
+        with contextlib.suppress(OSError):  # checkpoints warn of a full disk, and these are kept for later
+            self._disk.run(lambda: self._events.write(self._place))
+
+    def _write(self, name: str, text: str) -> None:
+        def write() -> None:
+            with self._place.replacing(name) as path:
+                path.write_text(text + "\n")
+
+        self._disk.run(write)

@@ -1,0 +1,102 @@
+"""Runs a job on ps 0: keeps its clock, exports at its end, and stops it cleanly."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+import gevent
+from gevent.event import Event
+
+import idl
+from psserver.errors import PSError, first_line
+from psserver.server.job.checkpoints import Checkpoints
+from psserver.server.job.lifecycle import Lifecycle
+from psserver.server.job.results import Results
+from psserver.server.monitor import Monitor
+from psserver.server.rpc.changes import await_any, raise_failure
+from psserver.server.shards.leader import StartAgain
+from psserver.server.shards.sole import Sole
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_GOODBYE_SECONDS = 15.0
+_EXPORT_RETRY_SECONDS = 5.0
+
+
+class Runner:
+    def __init__(
+        self, role: Sole, lifecycle: Lifecycle, monitor: Monitor, checkpoints: Checkpoints, results: Results
+    ) -> None:
+        self._role, self._lifecycle, self._monitor = role, lifecycle, monitor
+        self._checkpoints, self._results = checkpoints, results
+
+    def run(self, loops: Sequence[Callable[[], object]], signalled: Event, *, exit_when_done: bool) -> None:
+        """Returns when the ps is to end. That is so, too, once any of `loops` returns."""
+        lifecycle, self._signalled, self._exit_when_done = self._lifecycle, signalled, exit_when_done
+        own = self._role.run, self._tick, self._checkpoints.keep, self._finish_when_done
+        tasks = [gevent.spawn(loop) for loop in (*own, *loops)]
+        await_any(signalled, lifecycle.stopping, *tasks)
+        if isinstance(tasks[0].value, StartAgain):
+            raise StartAgain
+        if lifecycle.stopping.is_set():
+            self._await_goodbyes()
+        lifecycle.closed = True  # so the last checkpoint holds every upload that was acknowledged
+        if lifecycle.all_applied.is_set() and not any(task.dead for task in tasks):
+            await_any(lifecycle.exported, *tasks)
+        saved = self._checkpoints.save()
+        self._role.stop(signalled=signalled.is_set())
+        if not lifecycle.exported.is_set():
+            self._results.log_stopwatches()
+            with contextlib.suppress(OSError):
+                self._results.write_so_far()
+        raise_failure(*tasks)
+        if not saved:
+            raise PSError(f"the last checkpoint could not be written to {self._results.folder}")
+        if not lifecycle.exported.is_set() and self._role.store.initialized:
+            log.info(
+                "stopped at step %d; --out %s resumes it", lifecycle.coordinator.version.step, self._results.folder
+            )
+
+    def _tick(self) -> None:
+        while True:
+            self._lifecycle.coordinator.expire()
+            self._lifecycle.notify()
+            self._monitor.tick()
+            gevent.sleep(_TICK_SECONDS)
+
+    def _await_goodbyes(self) -> None:
+        """Workers should hear of the end from the ps, not by finding it gone, and they leave their stopwatches."""
+        sessions = self._lifecycle.coordinator.sessions
+        self._lifecycle.notify()
+        self._lifecycle.changes.wait_until(
+            lambda: self._signalled.is_set() or not any(session.status.is_worker for session in sessions.active()),
+            _GOODBYE_SECONDS,
+        )
+
+    def _finish_when_done(self) -> PSError | None:
+        """Returning ends the ps."""
+        lifecycle, name = self._lifecycle, self._results.folder
+        lifecycle.all_applied.wait()
+        # Before workers hear of the end, or a crash now would leave work and nobody to do it.
+        while not self._checkpoints.save() and not self._role.holds_all and not lifecycle.closed:
+            gevent.sleep(1)  # a shard may be lost, and with it the last steps
+        lifecycle.finished.set()
+        self._await_goodbyes()
+        while True:
+            try:
+                self._checkpoints.save()
+                self._results.write_all()
+                break
+            except (OSError, PSError) as error:
+                if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
+                    return error
+                # The result may exist only in this process, so a full disk is waited out.
+                log.warning("warning: no results written to %s: %s; trying again", name, first_line(error))
+                if self._signalled.wait(_EXPORT_RETRY_SECONDS) or lifecycle.stopping.is_set():
+                    return PSError(f"cannot write the results to {name}: {first_line(error)}")
+        lifecycle.exported.set()
+        if not self._exit_when_done:
+            log.info("still serving; psctl stop ends this ps")
+            Event().wait()
+        return None

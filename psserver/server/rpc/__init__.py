@@ -1,0 +1,1 @@
+"""Connections and calls, whatever the service."""

@@ -1,0 +1,1 @@
+"""The handlers of the Store and Predict services, and of HTTP."""

@@ -1,0 +1,149 @@
+"""The Store service. It runs on the hub."""
+
+import time
+from functools import partial
+
+import idl
+from psserver.config.description import Description
+from psserver.errors import InputError
+from psserver.server.job.lifecycle import Lifecycle
+from psserver.server.monitor import Monitor
+from psserver.server.rpc.connection_calls import ConnectionCalls
+from psserver.server.rpc.peer import Peer
+from psserver.server.services.parking import Parking
+from psserver.server.shards.downloads import check_download
+from psserver.server.shards.sole import Sole
+from psserver.store.sessions import SessionRecord
+from psserver.tensors.layout import Layout, check_values
+from psserver.wire import blobs
+
+
+class StoreService(ConnectionCalls):
+    def __init__(
+        self,
+        role: Sole,
+        lifecycle: Lifecycle,
+        monitor: Monitor,
+        parking: Parking,
+        description: Description,
+        token: str | None,
+    ) -> None:
+        super().__init__(token)
+        self._role, self._lifecycle, self._monitor, self._parking = role, lifecycle, monitor, parking
+        self._store, self._coordinator, self._stopwatch = role.store, lifecycle.coordinator, monitor.stopwatch
+        self._description = description
+
+    def _mark_alive(self, peer: Peer, session: str) -> SessionRecord:
+        member = self._coordinator.mark_alive(session)
+        peer.accounts = (self._coordinator.totals, member.status.totals)
+        return member
+
+    # Without a session
+
+    def describe(self, peer: Peer) -> idl.Description:
+        return self._description.message(self._store.layout if self._store.initialized else None, self._role.addresses)
+
+    def get_global_status(self, peer: Peer) -> idl.Status:
+        return self._monitor.status(self._lifecycle.state)
+
+    def stop(self, peer: Peer) -> None:
+        peer.after_last_piece = self._lifecycle.stopping.set  # once the caller has its answer
+
+    def initialize(self, peer: Peer, layout: list[idl.Tensor], blob: idl.Blob) -> bool:
+        tensors, data = Layout.of(layout), peer.assembly.take()
+        if [(s.tensor, s.codec) for s in blob.sections] != [(p, idl.Codec.RAW) for p in range(len(tensors))]:
+            raise InputError("initialize takes every tensor, raw and in order")
+        arrays = list(blobs.decode(tensors, blob.sections, data).values())
+        with self._role.writer:
+            for tensor, array in zip(tensors, arrays, strict=True):
+                self._store.run(partial(check_values, tensor, array, idl.Kind.PARAMETERS), tensor.nbytes)
+            self._lifecycle.check_open()
+            return self._store.initialize(tensors, arrays)
+
+    # Membership and leases
+
+    def join(self, peer: Peer, session: str, name: str, device: str, is_worker: bool | None) -> None:
+        self._coordinator.join(session, name, device, is_worker)
+        self._mark_alive(peer, session)
+
+    def heartbeat(self, peer: Peer, session: str, report: idl.Report | None, spans: idl.Spans | None) -> int:
+        member = self._mark_alive(peer, session)
+        member.take_report(report)
+        self._monitor.take_spans(member.name, spans)
+        return self._lifecycle.state
+
+    def leave(self, peer: Peer, session: str, report: idl.Report | None, spans: idl.Spans | None) -> None:
+        member = self._coordinator.sessions.find(session)
+        member.take_report(report, last=True)
+        self._monitor.take_spans(member.name, spans)
+        self._coordinator.leave(member)
+        self._lifecycle.notify()
+
+    def claim(self, peer: Peer, session: str, want_leases: int) -> idl.Grant:
+        member = self._mark_alive(peer, session)
+        self._lifecycle.changes.wait_until(
+            lambda: self._grant(member, want_leases).leases or self._lifecycle.state != idl.JobState.TRAINING
+        )
+        return self._grant(member, 0)
+
+    def _grant(self, member: SessionRecord, wanted: int) -> idl.Grant:
+        state, trainers = self._lifecycle.state, self._coordinator.trainers
+        with self._stopwatch.measure("data"):
+            leases = self._coordinator.claim(member, wanted if state == idl.JobState.TRAINING else 0)
+        if self._coordinator.trainers != trainers:
+            self._lifecycle.notify()  # others may be waiting for this one to start
+        return idl.Grant(state=state, leases=leases)
+
+    # Uploads
+
+    def non_blocking_upload(self, peer: Peer, session: str, upload: idl.Upload) -> idl.Receipt:
+        member = self._mark_alive(peer, session)
+        update = self._role.receive(peer, upload)
+        mark = self._stopwatch.start()
+        with self._role.writer:
+            self._stopwatch.stop("wait", mark)
+            self._lifecycle.check_open()
+            with self._stopwatch.measure("apply"):
+                receipt = self._store.upload(member, update, upload.deposit or "")
+        self._lifecycle.notify()
+        grant = self._grant(member, upload.want_leases) if upload.want_leases else None
+        return idl.Receipt(outcome=receipt.outcome, version=receipt.version, reason=receipt.reason, grant=grant)
+
+    def upload(self, peer: Peer, session: str, upload: idl.Upload) -> idl.Receipt:
+        receipt = self.non_blocking_upload(peer, session, upload)
+        return self.await_receipt(peer, session) if receipt.outcome == idl.Outcome.GATHERED else receipt
+
+    def await_receipt(self, peer: Peer, session: str) -> idl.Receipt:
+        member = self._mark_alive(peer, session)
+        self._lifecycle.changes.wait_until(
+            lambda: member.receipt is None or member.receipt.outcome != idl.Outcome.GATHERED
+        )
+        if member.receipt is None:
+            raise InputError("this session has made no upload")
+        return member.receipt
+
+    def exchange(self, peer: Peer, session: str, upload: idl.Upload, download: idl.Download) -> idl.Exchanged:
+        check_download(self._store.layout, download)  # a failure after the upload would hide its receipt
+        receipt = self.upload(peer, session, upload)
+        applied = receipt.outcome == idl.Outcome.APPLIED
+        return idl.Exchanged(receipt=receipt, weights=self._role.send(peer, download) if applied else None)
+
+    # Downloads
+
+    def download(self, peer: Peer, session: str, download: idl.Download) -> idl.Weights:
+        self._mark_alive(peer, session)
+        check_download(self._store.layout, download)
+        return self._role.send(peer, download)
+
+    def non_blocking_download(
+        self, peer: Peer, session: str, download: idl.Download, prefetch: idl.Prefetch
+    ) -> idl.Push:
+        self._mark_alive(peer, session)
+        arrived = time.monotonic()
+        released = self._parking.park(session, prefetch)
+        held = time.monotonic() - arrived
+        return idl.Push(held_seconds=held, weights=self.download(peer, session, download) if released else None)
+
+    def hurry(self, peer: Peer, session: str, ticket: int) -> None:
+        self._mark_alive(peer, session)
+        self._parking.release(session, ticket)

@@ -1,0 +1,119 @@
+"""Encodes the weights for one codec, once for each version however many workers ask.
+
+One call at a time, with versions that never go back. Sections are immutable once returned.
+"""
+
+from collections import deque
+
+import idl
+from psserver import limits
+from psserver.errors import InputError
+from psserver.store.shard import Snapshot
+from psserver.tensors.layout import Array, Layout
+from psserver.wire import blobs, rows
+from psserver.wire.blobs import Encoded
+
+_LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
+
+
+def _step_held(weights: Snapshot, request: idl.Download) -> int:
+    """The step up to which the caller has every change; -1 if it has none."""
+    have = request.have
+    if have is None or have.generation != weights.version.generation or have.step > weights.version.step:
+        return -1
+    return have.step
+
+
+def check_download(layout: Layout, request: idl.Download) -> None:
+    positions = request.tensors or []
+    if len({layout.at(position).name for position in positions}) < len(positions):
+        raise InputError("the download names a tensor twice")
+    if (ids := rows.unpack(layout, request.rows)) and (request.have or not ids.keys() <= set(positions)):
+        raise InputError("a download of rows names their tables in `tensors`, and gives no `have`")
+
+
+def wanted(weights: Snapshot, request: idl.Download) -> list[int]:
+    positions = range(len(weights.layout)) if request.tensors is None else request.tensors
+    held = _step_held(weights, request)
+    return [position for position in positions if weights.changed[position] > held]
+
+
+def raw_sections(weights: Snapshot, request: idl.Download) -> list[Encoded]:
+    """Encodes a raw download. It keeps no state, so it needs no lock."""
+    return [blobs.encode(p, weights.arrays[p], idl.Codec.RAW) for p in wanted(weights, request)]
+
+
+class DenseEncoder:
+    """Each changed tensor in full. With a dense codec, that is never more than the deltas it replaces."""
+
+    def __init__(self, codec: int) -> None:
+        self._codec = codec
+        self._cache: dict[int, tuple[int, Encoded]] = {}
+
+    def sections(self, weights: Snapshot, request: idl.Download) -> list[Encoded]:
+        return [self.section(weights, position) for position in wanted(weights, request)]
+
+    def section(self, weights: Snapshot, position: int, view: Array | None = None) -> Encoded:
+        step = weights.changed[position] if view is None else weights.version.step
+        if position not in self._cache or self._cache[position][0] != step:
+            values = weights.arrays[position] if view is None else view
+            codec = blobs.codec_for(weights.layout[position], self._codec)
+            self._cache[position] = step, blobs.encode(position, values, codec)
+        return self._cache[position][1]
+
+
+class SharedView:
+    """Top-k: all workers follow one view, which moves towards the weights by logged deltas.
+
+    What a delta leaves out stays in `weights - view` and goes with a later one.
+    """
+
+    def __init__(self) -> None:
+        self.view: dict[int, Array] = {}
+        self._step = self._copied = -1  # where the view stands, and where it was last exact
+        self._log: deque[tuple[int, list[Encoded]]] = deque()  # the step each delta starts from
+        self._logged_bytes = self._logged_sections = 0
+        self._exact, self._whole_view = DenseEncoder(idl.Codec.LOSSLESS), DenseEncoder(idl.Codec.LOSSLESS)
+
+    def sections(self, weights: Snapshot, request: idl.Download) -> list[Encoded]:
+        if request.tensors is not None:
+            return self._exact.sections(weights, idl.Download(tensors=request.tensors))
+        self._advance(weights)
+        sections = [self._exact.section(weights, p) for p in wanted(weights, request) if p not in self.view]
+        held = _step_held(weights, request)
+        if held == self._step:
+            return sections
+        if any(start == held for start, _ in self._log):
+            return sections + [section for start, delta in self._log if start >= held for section in delta]
+        return sections + [self._whole_view.section(weights, p, view) for p, view in self.view.items()]
+
+    def _advance(self, weights: Snapshot) -> None:
+        step = weights.version.step
+        if weights.replaced > self._step:
+            layout = weights.layout
+            self.view = {p: array.copy() for p, array in enumerate(weights.arrays) if layout[p].tolerates_loss}
+            self._copied = step
+            self._trim(0)
+        elif step > self._step:
+            stride, delta = min(step - self._step, _LONGEST_STRIDE), []
+            for position, view in self.view.items():
+                if weights.changed[position] > self._copied:
+                    delta.append(blobs.encode(position, weights.arrays[position] - view, idl.Codec.TOPK, stride))
+                    # The very code that clients run, so their views equal this one bit for bit.
+                    blobs.read_into(view, idl.Codec.TOPK, delta[-1].joined())
+            self._log.append((self._step, delta))
+            self._count(delta, 1)
+            self._trim(sum(view.nbytes for view in self.view.values()) // 2)
+        self._step = step
+
+    def _trim(self, size: int) -> None:
+        while self._log and (self._logged_bytes >= size or self._logged_sections > limits.TENSORS):
+            self._count(self._log.popleft()[1], -1)
+
+    def _count(self, delta: list[Encoded], sign: int) -> None:
+        self._logged_bytes += sign * sum(item.section.size for item in delta)
+        self._logged_sections += sign * max(1, len(delta))
+
+
+def encoder_for(codec: int) -> DenseEncoder | SharedView:
+    return SharedView() if codec == idl.Codec.TOPK else DenseEncoder(codec)

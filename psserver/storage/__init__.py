@@ -1,0 +1,1 @@
+"""A job's folder, local or remote, and the checkpoints in it."""

@@ -1,0 +1,83 @@
+"""The checkpoints in a job's folder."""
+
+import logging
+import re
+from pathlib import Path
+
+from psserver.errors import InputError, PSError, first_line
+from psserver.storage import checkpoint, places, remote
+
+log = logging.getLogger(__name__)
+
+KEEP = 3
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)\.ckpt")
+
+
+class Folder:
+    def __init__(self, name: str) -> None:
+        self.name, self.place = name, places.at(name)
+        self._damaged: set[str] = set()
+
+    @classmethod
+    def claimed(cls, name: str) -> "Folder":
+        """For the one ps that may write here."""
+        folder = cls(name)
+        try:
+            folder.place.claim()
+        except places.Taken:
+            raise InputError(f"another ps-daemon is using {name}; give each job its own --out") from None
+        except OSError as error:
+            raise InputError(f"cannot use {name} for --out: {first_line(error)}") from None
+        return folder
+
+    def _checkpoints(self) -> list[tuple[int, str]]:
+        """Newest first, by serial number: steps repeat after a restore."""
+        matches = map(_CHECKPOINT.fullmatch, self.place.names())
+        return sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
+
+    def save(self, state: checkpoint.Checkpoint) -> None:
+        older = self._checkpoints()
+        name = f"checkpoint-{older[0][0] + 1 if older else 1:08}.ckpt"
+        with self.place.replacing(name) as partial, partial.open("wb") as file:
+            checkpoint.write(state, file)
+        good = [name for _, name in older if name not in self._damaged]
+        for name in [*good[KEEP - 1 :], *self._damaged]:
+            self.place.remove(name)
+        self._damaged.clear()
+
+    def read(self, name: str) -> checkpoint.Checkpoint:
+        try:
+            with self.place.reading(name) as path, path.open("rb") as file:
+                return checkpoint.read(file)
+        except (InputError, OSError) as error:
+            raise InputError(f"cannot read {self.name}/{name}: {first_line(error)}") from None
+
+    def load(self) -> checkpoint.Checkpoint | None:
+        """The newest good checkpoint; None only if there never was one."""
+        try:
+            names = [name for _, name in self._checkpoints()]
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {first_line(error)}") from None
+        for name in names:
+            try:
+                return self.read(name)
+            except checkpoint.Damaged as error:
+                log.warning("warning: %s/%s is damaged (%s); trying the checkpoint before it", self.name, name, error)
+                self._damaged.add(name)
+        if self._damaged:
+            raise PSError(f"every checkpoint in {self.name} is damaged; restore one, or start anew in another --out")
+        return None
+
+
+def find_checkpoint(source: str) -> checkpoint.Checkpoint:
+    """From a checkpoint's own name, or the newest in a job's folder. It takes no lock, so the job may be running."""
+    if source.lower().endswith(".ckpt") or (not remote.is_url(source) and Path(source).is_file()):
+        folder, _, name = source.rpartition("/")
+        try:
+            return Folder(folder or ".").read(name)
+        except checkpoint.Damaged as error:
+            raise InputError(f"{source} is not a whole checkpoint: {error}") from None
+    if (found := Folder(source).load()) is None:
+        raise InputError(f"{source} holds no checkpoint; give a job's --out")
+    return found

@@ -1,0 +1,180 @@
+"""Where a job's files lie: a local folder, or one on a remote store. A file in either is whole or absent.
+
+Every failure is an OSError. Remote calls take time, so a ps makes them off its hub.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from psserver.storage import remote
+
+_PARTIAL, _LOCK = ".partial-", ".lock"
+_WHOLE_PUTS = {"s3", "gs", "gcs", "abfs"}  # an object appears only once all of it is there, and renaming copies
+_RENEW_SECONDS, _ABANDONED_SECONDS = 2.0, 8.0
+
+
+class Taken(OSError):
+    """Another ps holds this place."""
+
+
+class LocalPlace:
+    def __init__(self, name: str) -> None:
+        self.name, self._path = name, Path(name)
+        self._lock: IO[str] | None = None
+
+    def claim(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = (self._path / _LOCK).open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Taken from None
+        for leftover in self._path.glob(_PARTIAL + "*"):
+            leftover.unlink()
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def names(self) -> list[str]:
+        return [path.name for path in self._path.iterdir()]
+
+    def remove(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        yield self._path / name
+
+    @contextlib.contextmanager
+    def growing(self, name: str) -> Iterator[Path]:
+        """For a file that readers hold open, and that is worth nothing after a crash."""
+        (self._path / name).parent.mkdir(exist_ok=True)
+        yield self._path / name
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """A path to write, which takes the place of `name` once all of it is on the disk."""
+        final = self._path / name
+        partial = final.with_name(_PARTIAL + final.name)
+        try:
+            final.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            _sync(partial)
+            partial.replace(final)
+            _sync(final.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class RemotePlace:
+    """Such stores have no locks, so the holder keeps rewriting a file, and a newcomer watches whether it changes."""
+
+    def __init__(self, name: str, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.name, self._sleep = name.rstrip("/"), sleep
+        self._store, self._root = remote.open_store(name)
+        protocols = self._store.protocol
+        self._puts_whole = bool(_WHOLE_PUTS & ({protocols} if isinstance(protocols, str) else set(protocols)))
+        self._holder = b""
+        self._released, self._turn = threading.Event(), threading.Lock()
+
+    def _at(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _lock_text(self) -> bytes | None:
+        with remote.as_os_error(), contextlib.suppress(FileNotFoundError):
+            return bytes(self._store.cat_file(self._at(_LOCK)))
+        return None
+
+    def claim(self) -> None:
+        seen = self._lock_text()
+        for _ in range(0 if seen is None else int(_ABANDONED_SECONDS)):
+            self._sleep(1)
+            if self._lock_text() not in (seen, None):
+                raise Taken
+        self._holder = secrets.token_hex(8).encode()
+        with remote.as_os_error():
+            if not self._puts_whole:
+                self._store.makedirs(self._root, exist_ok=True)
+            self._store.pipe_file(self._at(_LOCK), self._holder)
+        threading.Thread(target=self._keep_renewing, name="psserver-lock", daemon=True).start()
+        for name in self.names():
+            if name.startswith(_PARTIAL):
+                self.remove(name)
+
+    def renew(self) -> None:
+        with self._turn:
+            self._check_held()
+            if not self._released.is_set():
+                with remote.as_os_error():
+                    self._store.pipe_file(self._at(_LOCK), self._holder + secrets.token_hex(8).encode())
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(_RENEW_SECONDS):
+            with contextlib.suppress(OSError):
+                self.renew()
+
+    def _check_held(self) -> None:
+        if self._holder and not (self._lock_text() or self._holder).startswith(self._holder):
+            raise Taken("another ps-daemon has taken it over")
+
+    def release(self) -> None:
+        self._released.set()
+        with self._turn, contextlib.suppress(OSError):
+            if self._holder:
+                self._check_held()
+                self.remove(_LOCK)
+
+    def names(self) -> list[str]:
+        with remote.as_os_error():
+            return [path.rstrip("/").rpartition("/")[2] for path in self._store.ls(self._root, detail=False)]
+
+    def remove(self, name: str) -> None:
+        with remote.as_os_error(), contextlib.suppress(FileNotFoundError):
+            self._store.rm(self._at(name))
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
+            with remote.as_os_error():
+                self._store.get_file(self._at(name), str(Path(folder, name)))
+            yield Path(folder, name)
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
+            local, final = Path(folder, Path(name).name), self._at(name)
+            yield local
+            with self._turn:
+                self._check_held()
+            with remote.as_os_error():
+                if self._puts_whole:
+                    self._store.put_file(str(local), final)
+                    return
+                self._store.makedirs(final.rpartition("/")[0], exist_ok=True)
+                self._store.put_file(str(local), self._at(_PARTIAL + local.name))
+                self.remove(name)  # HDFS does not rename over a file; a checkpoint's name is always new
+                self._store.mv(self._at(_PARTIAL + local.name), final)
+
+
+Place = LocalPlace | RemotePlace
+
+
+def at(name: str) -> Place:
+    return RemotePlace(name) if remote.is_url(name) else LocalPlace(name)

@@ -1,0 +1,44 @@
+"""Every key of a checkpoint's header. A key may be added as NotRequired; any other change is a new format."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+Plain = dict[str, Any]  # a Thrift struct by its fields' names, or a point of a curve
+
+
+class SavedJob(TypedDict):
+    given: Plain  # the flags that the user gave
+    description: str
+    architecture: NotRequired[str | None]
+
+
+class SavedSession(TypedDict):
+    id: str
+    status: Plain
+    sequence: int
+    receipt: Plain | None
+
+
+class SavedCoordinator(TypedDict):
+    step: int
+    cursor: int
+    unapplied: Sequence[Sequence[int]]  # the start and stop of each part below the cursor
+    totals: Plain
+    train_seconds: float
+    loss: float | None
+    staleness: NotRequired[list[int]]
+    sessions: list[SavedSession]
+
+
+class SavedHistory(TypedDict):
+    curves: list[Plain]
+    best: Plain | None
+
+
+class Header(TypedDict):
+    job: SavedJob
+    generation: int
+    layout: list[Plain]
+    counts: list[int]  # each tensor's optimizer steps
+    coordinator: SavedCoordinator
+    history: NotRequired[SavedHistory | None]

@@ -1,0 +1,1 @@
+"""What the weights are: their layout, their slices on shards, and the buffers that hold them."""

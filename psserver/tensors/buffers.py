@@ -1,0 +1,50 @@
+"""Reuses large buffers, since faulting in fresh pages costs as much as filling them.
+
+A buffer returns here when the last array or memoryview of it dies, so nobody frees one and
+no reader can see it change. Any thread may allocate: single deque operations are atomic.
+"""
+
+import weakref
+from collections import deque
+
+import numpy as np
+
+from psserver.limits import MIB
+from psserver.tensors.layout import Array
+
+_SMALLEST, _LARGEST = MIB // 8, 512 * MIB
+_ALIGNMENT = 64  # TensorFlow copies an array that is aligned to less
+
+_free: deque[memoryview] = deque(maxlen=6)
+
+
+def allocate(size: int) -> Array:
+    """`size` uninitialised bytes."""
+    if not _SMALLEST <= size <= _LARGEST:
+        return np.empty(size, np.uint8)
+    # Compressed blobs all differ in size; rounding up lets them share buffers.
+    grain = 1 << (size.bit_length() - 5)
+    storage = _take(-(-size // grain) * grain)
+    # NumPy views keep this array alive, because what lies under it is not an array.
+    array = np.frombuffer(storage, np.uint8, size)
+    weakref.finalize(array, _free.append, storage).atexit = False
+    return array
+
+
+def _take(capacity: int) -> memoryview:
+    for _ in range(len(_free)):
+        try:
+            storage = _free.pop()
+        except IndexError:
+            break
+        if len(storage) == capacity:
+            return storage
+        _free.appendleft(storage)
+    fresh = np.empty(capacity + _ALIGNMENT, np.uint8)
+    start = -fresh.ctypes.data % _ALIGNMENT
+    return fresh[start : start + capacity].data
+
+
+def bytes_of(array: Array) -> memoryview:
+    """An array's values in C order, without a copy if they already lie that way."""
+    return array.ravel().view(np.uint8).data
