@@ -1,0 +1,1 @@
+"""Time to the same loss: a cluster against the fastest machine alone under plain `model.fit`."""
