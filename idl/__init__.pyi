@@ -55,6 +55,8 @@ class Codec:
     BF16: ClassVar[int]
     INT8: ClassVar[int]
     TOPK: ClassVar[int]
+    INT4: ClassVar[int]
+    INT2: ClassVar[int]
 
 @dataclass(kw_only=True)
 class Section:
@@ -85,9 +87,28 @@ class JobState:
     STOPPING: ClassVar[int]
 
 @dataclass(kw_only=True)
+class Pace:
+    batch_size: int
+    step_seconds: float | None = ...
+    exchange_seconds: float | None = ...
+    codec: int | None = ...
+    cpu_seconds: float = ...
+    pause_seconds: float = ...
+
+@dataclass(kw_only=True)
+class RoundPlan:
+    version: Version
+    seconds: float
+    steps: int
+    codec: int
+    shared: bool
+    samples_applied: int
+
+@dataclass(kw_only=True)
 class Grant:
     state: int
     leases: list[Lease]
+    plan: RoundPlan | None = ...
 
 class Kind:
     _VALUES_TO_NAMES: ClassVar[dict[int, str]]
@@ -109,6 +130,7 @@ class Upload:
     want_leases: int = ...
     rows: list[Rows] | None = ...
     deposit: str | None = ...
+    round: list[Lease] | None = ...
 
 class Outcome:
     _VALUES_TO_NAMES: ClassVar[dict[int, str]]
@@ -260,6 +282,8 @@ class Action:
     SEND: ClassVar[int]
     SEND_STATE: ClassVar[int]
     STOP: ClassVar[int]
+    HOLD: ClassVar[int]
+    MERGE: ClassVar[int]
 
 @dataclass(kw_only=True)
 class Entry:

@@ -16,8 +16,10 @@ enum Action {
   REPLACE = 3,       // `deposit` holds parameters
   DROP = 4,          // `deposit` was refused
   SEND = 5,          // have `download` ready to collect under `ticket`
-  SEND_STATE = 6,    // likewise the weights and, with `slots`, the optimizer's; raw and back to back
+  SEND_STATE = 6,    // likewise the weights and, with `slots`, the merge's and the optimizer's; raw and back to back
   STOP = 7,
+  HOLD = 8,          // add `deposit`, times `rate`, to the open round
+  MERGE = 9,         // close the round, with `rate` as the momentum
 }
 
 struct Entry {
@@ -48,7 +50,8 @@ service Shards {
 
   // For the other shards, on ps 0. To attach a second time is to admit having lost the
   // share, and makes ps 0 start again from its last checkpoint.
-  Share attach(1: required i32 index, 2: required string address) throws (1: store.Failure failure),
+  Share attach(1: required i32 index, 2: required string address, 3: bool knows_rounds = 0)
+      throws (1: store.Failure failure),
   // The log after its first `played` entries. `traffic` is by session, since the last call.
   list<Entry> follow(1: required i32 index, 2: required i64 generation, 3: required i64 played,
                      4: required map<string, store.Totals> traffic, 5: store.Spans spans)

@@ -57,7 +57,9 @@ enum Codec {
   LOSSLESS = 2,
   BF16 = 3,
   INT8 = 4,
-  TOPK = 5,          // in a download, to be added to the values at `have`
+  TOPK = 5,          // in a download, this and the next two are added to the values at `have`
+  INT4 = 6,
+  INT2 = 7,
 }
 
 struct Section {
@@ -91,10 +93,31 @@ enum JobState {
   STOPPING = 5,
 }
 
+// In a job of rounds: what a worker has measured since its last claim.
+struct Pace {
+  1: required i32 batch_size,
+  2: optional double step_seconds,
+  3: optional double exchange_seconds,   // from the end of its round until it had the merge
+  4: optional Codec codec,               // of that exchange
+  5: double cpu_seconds = 0.0,           // spent on that exchange
+  6: double pause_seconds = 0.0,         // in which it copied weights instead of training
+}
+
+// A worker sends its delta after `seconds` or `steps`, or when it has no data left.
+struct RoundPlan {
+  1: required Version version,
+  2: required double seconds,            // from now
+  3: required i32 steps,
+  4: required Codec codec,
+  5: required bool shared,               // several workers train, so the merge has the momentum
+  6: required i64 samples_applied,
+}
+
 // Every lease that the session holds. None, while TRAINING, means "ask again".
 struct Grant {
   1: required JobState state,
   2: required list<Lease> leases,
+  3: optional RoundPlan plan,
 }
 
 enum Kind {
@@ -116,11 +139,12 @@ struct Upload {
   10: i32 want_leases = 0,       // how many to hold afterwards
   11: optional list<Rows> rows,
   12: optional string deposit,   // with several ps: commit this; only `want_leases` counts beside it
+  13: optional list<Lease> round,   // a DELTA for the next merge, and the front of each lease that it commits
 }
 
 enum Outcome {
   APPLIED = 1,
-  GATHERED = 2,      // admitted to a step that waits for more gradients
+  GATHERED = 2,      // admitted to a step that waits for more gradients, or to the next merge
   REFUSED = 3,
 }
 
@@ -260,7 +284,8 @@ service Store {
   void leave(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
 
   // Calls that wait do so for a second at most, then answer with what they have.
-  Grant claim(1: required string session, 2: i32 want_leases = 1) throws (1: Failure failure),
+  // A job of rounds needs `pace`. It sizes the leases itself, and gives none if `want_leases` is 0.
+  Grant claim(1: required string session, 2: i32 want_leases = 1, 3: Pace pace) throws (1: Failure failure),
 
   // `upload` waits for the step that its gradient joins; `non_blocking_upload` does not.
   Receipt upload(1: required string session, 2: required Upload upload) throws (1: Failure failure),

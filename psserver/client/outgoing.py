@@ -8,7 +8,7 @@ from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
 from psserver.tensors.sharding import Sharding
 from psserver.wire import blobs, rows
-from psserver.wire.codecs.feedback import Residuals, UploadEncoder
+from psserver.wire.codecs.feedback import Residuals, UploadEncoder, encode_in_place
 
 
 class Outgoing(NamedTuple):
@@ -24,6 +24,7 @@ class Outgoing(NamedTuple):
     lease: idl.Lease | None = None
     want_leases: int = 0
     rows: Rows = NO_ROWS
+    round: list[idl.Lease] | None = None  # with this, the arrays are overwritten with what the ps decodes
 
 
 class Packed(NamedTuple):
@@ -38,7 +39,7 @@ class Packer:
         self._layout, self._sharding = layout, sharding
         self._encoders = [UploadEncoder(codec) for _ in range(sharding.count if sharding else 1)]
 
-    def pack(self, outgoing: Outgoing, sequence: int, optimizer: Optimizer) -> Packed:
+    def pack(self, outgoing: Outgoing, sequence: int, optimizer: Optimizer, round_codec: int) -> Packed:
         layout, sharding, arrays = self._layout, self._sharding, outgoing.arrays
         if outgoing.kind == idl.Kind.GRADIENT and optimizer.clips:
             trained = {p: array for p, array in arrays.items() if layout[p].role == idl.Role.TRAINABLE}
@@ -55,7 +56,10 @@ class Packer:
                 slices.append((own.narrowed(ids), cut, ids))
         packed = Packed([], [])
         for encoder, (own, sent, ids) in zip(self._encoders, slices, strict=True):
-            encoded, residuals = encoder.encode(own, sent, outgoing.kind)
+            if outgoing.round is None:
+                encoded, residuals = encoder.encode(own, sent, outgoing.kind)
+            else:
+                encoded, residuals = encode_in_place(own, sent, round_codec), {}
             blob, staged = blobs.pack(encoded, reply=False)
             fields: dict[str, Any] = outgoing._asdict()
             fields.update(base=outgoing.base and outgoing.base.message(), rows=rows.pack(ids))

@@ -24,6 +24,7 @@ from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
+from psserver.wire.codecs import LOW_BIT
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class Session:
         self.name = name or f"{socket.gethostname()}:{os.getpid()}:{self.id[:4]}"
         self.stopwatch = Stopwatch()
         self.latest: Snapshot | None = None
-        self._target, self._codec, self._device, self._check_job = target, codec, device, check_job
+        self._target, self.codec, self._device, self._check_job = target, codec, device, check_job
         self._route: _Route | None = None
         self._optimizer = Optimizer()
         self._learning = threading.Lock()
@@ -94,6 +95,12 @@ class Session:
     def open_channel(self) -> Channel:
         self._channels.append(Channel(self._target, self._greet))
         return self._channels[-1]
+
+    def use_codec(self, codec: int) -> None:
+        """For downloads and for the deltas of rounds, from the next call on."""
+        if codec != self.codec and not (codec in LOW_BIT and self.codec in LOW_BIT):
+            self.latest = None  # changes to the shared view fit no other copy of the weights
+        self.codec = codec
 
     def _greet(self, connection: Connection) -> None:
         self._learn(connection.call("describe"))
@@ -118,7 +125,7 @@ class Session:
                         route.shards.addresses = addresses
                     return
             shards = Shards(layout, addresses, self.id) if addresses else None
-            self._route = _Route(layout, shards, Packer(layout, self._codec, shards.sharding if shards else None))
+            self._route = _Route(layout, shards, Packer(layout, self.codec, shards.sharding if shards else None))
 
     def _known_route(self) -> "_Route":
         if self._route is None:
@@ -184,7 +191,7 @@ class Session:
         def pack() -> tuple[_Route, Packed]:
             route = self._known_route()
             with self.stopwatch.measure("encode"):
-                return route, route.packer.pack(outgoing, self._sequence, self._optimizer)
+                return route, route.packer.pack(outgoing, self._sequence, self._optimizer, self.codec)
 
         def send(connection: Connection) -> tuple[idl.Receipt, Received | None]:
             nonlocal route, packed
@@ -230,7 +237,7 @@ class Session:
         if self._route is None:
             self._learn(connection.call("describe"))
         route, base = self._route, self.latest if wanted is None else None
-        download = idl.Download(codec=self._codec, have=None if base is None else base.version.message())
+        download = idl.Download(codec=self.codec, have=None if base is None else base.version.message())
         if wanted is not None:
             download.tensors, download.rows = wanted.positions, rows.pack(wanted.rows)
         limit = 0 if route is None else blobs.largest_size(route.layout)

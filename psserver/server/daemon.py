@@ -21,6 +21,7 @@ from psserver.server.job.checkpoints import Checkpoints
 from psserver.server.job.evaluation import Evaluation
 from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.job.live_model import LiveModel
+from psserver.server.job.merges import keep_merging
 from psserver.server.job.preparation import Prepared
 from psserver.server.job.results import Results
 from psserver.server.job.runner import Runner
@@ -102,6 +103,8 @@ class FirstPs:
             log.info("resuming from step %d, with %s samples applied", coordinator.version.step, f"{applied:,}")
         elif model is not None:
             store.initialize(model.layout, model.weights.read())
+        if store.rounds is not None:
+            self._loops.append(lambda: keep_merging(role, lifecycle, monitor.stopwatch))
         room = max(options.max_in_flight, blobs.largest_size(store.layout) if store.initialized else 0)
         self._budget = Budget(room, options.policy.stall_timeout / 3)
 

@@ -16,7 +16,7 @@ from psserver.storage.schema import Header
 from psserver.tensors.buffers import bytes_of
 from psserver.tensors.layout import Array, Layout, check_array_type
 
-FORMAT = 1
+FORMAT = 2  # only a job in rounds needs it; the others are written in format 1
 
 _MAGIC = b"PSCHKPT\n"
 _PREFIX = struct.Struct("<8sIQ")  # magic, format, length of the JSON header
@@ -31,7 +31,7 @@ class Damaged(PSError):
 @dataclass
 class Checkpoint:
     state: Header
-    arrays: list[Array]  # the weights, and then the slots
+    arrays: list[Array]  # the weights, and then the velocity and the slots
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +55,7 @@ def write(checkpoint: Checkpoint, file: BinaryIO) -> None:
     arrays = [{"dtype": array.dtype.name, "shape": array.shape} for array in checkpoint.arrays]
     header = json.dumps({"state": checkpoint.state, "arrays": arrays}).encode()
     digest = xxhash.xxh3_128()
-    prefix = memoryview(_PREFIX.pack(_MAGIC, FORMAT, len(header)) + header)
+    prefix = memoryview(_PREFIX.pack(_MAGIC, FORMAT if checkpoint.state.get("has_velocity") else 1, len(header)) + header)
     for data in (prefix, *map(bytes_of, checkpoint.arrays)):
         for start in range(0, len(data), _STRIDE):
             digest.update(data[start : start + _STRIDE])
@@ -73,8 +73,8 @@ def read(file: BinaryIO) -> Checkpoint:
     magic, version, header_bytes = _PREFIX.unpack(file.read(_PREFIX.size))
     if magic != _MAGIC or header_bytes > size:
         raise Damaged("it is not a checkpoint")
-    if version != FORMAT:
-        raise InputError(f"it has format {version}, and this psserver reads format {FORMAT}; upgrade psserver")
+    if not 1 <= version <= FORMAT:
+        raise InputError(f"it has format {version}, and this psserver reads up to format {FORMAT}; upgrade psserver")
     try:
         header = json.loads(file.read(header_bytes))
         types = [(tuple(entry["shape"]), entry["dtype"]) for entry in header["arrays"]]

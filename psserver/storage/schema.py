@@ -42,3 +42,4 @@ class Header(TypedDict):
     counts: list[int]  # each tensor's optimizer steps
     coordinator: SavedCoordinator
     history: NotRequired[SavedHistory | None]
+    has_velocity: NotRequired[bool]  # format 2: the merge's velocity lies between the weights and the slots

@@ -3,6 +3,7 @@
 It touches no weights. One thread calls it, and every decision is a function of its state and the clock.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,12 +16,18 @@ from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
 from psserver.storage.schema import SavedCoordinator
 from psserver.store.gate import Gate, staleness_bucket
-from psserver.store.ledger import DataPlan, Ledger
+from psserver.store.ledger import DataPlan, Ledger, Part
 from psserver.store.sessions import ACTIVE, LEFT, LOST, SessionRecord, Sessions, is_worker
 from psserver.store.update import Update
 from psserver.tensors.layout import Version
 
 _LOSS_MEMORY = 50  # updates
+
+
+@dataclass(frozen=True)
+class RoundRules:
+    codec: int | None = None  # None follows the links
+    every_epoch: bool = False  # each epoch must end in a version of its own, to be evaluated
 
 
 @dataclass(frozen=True)
@@ -34,15 +41,16 @@ class Rules:
     # The first lease waits this long for this many workers, so that a short job is not over before they start.
     start_workers: int = 1
     start_timeout: float = 10.0
+    rounds: RoundRules | None = None  # None where workers train step by step
 
 
 @dataclass
-class _Admitted:
+class Admitted:
     session: SessionRecord
     sequence: int
     samples: int
     loss: float | None
-    lease: idl.Lease | None
+    parts: list[Part]
     staleness: int
 
 
@@ -63,9 +71,9 @@ class Coordinator:
         self.staleness: list[int] = []  # updates in each bucket
         self.train_seconds = 0.0
         self.loss: float | None = None
-        self._clock, self._emit, self._log = clock, emit, log
+        self.clock, self._emit, self.log = clock, emit, log
         self._trainers: dict[str, SessionRecord] = {}
-        self._open_step: list[_Admitted] = []
+        self._open_step: list[Admitted] = []
         self._leases_issued = 0
         self._first_claim_at: float | None = None
         self._applied_at: float | None = None
@@ -90,7 +98,7 @@ class Coordinator:
         session = self.sessions.find(session_id)
         if session.status.state == LEFT:
             raise PSError("this session has left")
-        session.heard_at = self._clock()
+        session.heard_at = self.clock()
         if not session.active:
             session.status.state = ACTIVE
             self._emit(events.Joined(session.id, session.name))
@@ -101,21 +109,25 @@ class Coordinator:
         self.sessions.forget_old_visitors()
 
     def expire(self) -> None:
-        now = self._clock()
+        now = self.clock()
         for session in self.sessions.active():
             # The deadline doubles at each miss, so a worker that is merely very slow gets through.
             deadline = self.rules.progress_timeout * 2**session.missed_deadlines
             if now - session.heard_at > self.rules.heartbeat_timeout:
                 self._depart(session, LOST, f"is lost: no heartbeat for {now - session.heard_at:.0f} s")
             elif session.leases and now - session.progress_at > deadline:
-                session.missed_deadlines += 1
-                self._log(f"{session.name} is stuck: no upload for {deadline:g} s{self._revoke(session)}")
+                self.relieve(session, f"is stuck: no upload for {deadline:g} s")
+
+    def relieve(self, session: SessionRecord, reason: str) -> None:
+        """Takes its leases away. It stays a member."""
+        session.missed_deadlines += 1
+        self.log(f"{session.name} {reason}{self._revoke(session)}")
 
     def _depart(self, session: SessionRecord, state: str, reason: str) -> None:
         session.status.state = state
         self._emit(events.Left(session.id))
         if self._trainers.pop(session.id, None) is not None:
-            self._log(f"{session.name} {reason}{self._revoke(session)}")
+            self.log(f"{session.name} {reason}{self._revoke(session)}")
 
     # Leases
 
@@ -123,38 +135,58 @@ class Coordinator:
         """Top the session up. The answer is all that it holds, so a repeated claim takes nothing more."""
         if self.ledger is None or wanted <= 0 or not session.active:
             return list(session.leases)
-        if session.id not in self._trainers:
-            self._trainers[session.id] = session
-            self._log(f"{session.name} joined, on {session.status.device or 'an unnamed device'}")
+        self.enlist(session)
         slots = self.rules.gate.slots
         share = limits.LEASES_PER_SESSION if slots is None else max(1, slots // self.trainers)
         while len(session.leases) < min(wanted, share, limits.LEASES_PER_SESSION) and self._may_lease():
-            if not session.leases:
-                session.progress_at = self._clock()
-            start, stop = self.ledger.take()
-            self._leases_issued += 1
-            session.leases.append(
-                idl.Lease(
-                    generation=self.version.generation,
-                    id=self._leases_issued,
-                    start=start,
-                    stop=stop,
-                    learning_rate=self.learning_rate,
-                    # Deltas made side by side overshoot if summed and crawl if averaged.
-                    delta_scale=1.0 if self.rules.gate.gradients > 1 else self.trainers**-0.5,
-                )
-            )
+            self.lease(session)
         return list(session.leases)
+
+    def enlist(self, session: SessionRecord) -> None:
+        if not self.trains(session):
+            self._trainers[session.id] = session
+            self.log(f"{session.name} joined, on {session.status.device or 'an unnamed device'}")
+
+    def trains(self, session: SessionRecord) -> bool:
+        return session.id in self._trainers
+
+    def lease(self, session: SessionRecord, size: int | None = None) -> None:
+        assert self.ledger is not None
+        if not session.leases:
+            session.progress_at = self.clock()
+        start, stop = self.ledger.take(size)
+        self._leases_issued += 1
+        # A warm-up starts from 0, at which a whole lease of local steps would be wasted.
+        factor = max(map(self.rules.schedule.factor, (self.version.step, self.version.step + 1)))
+        session.leases.append(
+            idl.Lease(
+                generation=self.version.generation,
+                id=self._leases_issued,
+                start=start,
+                stop=stop,
+                learning_rate=self.rules.optimizer.learning_rate * factor,
+                # Deltas made side by side overshoot if summed and crawl if averaged.
+                delta_scale=1.0 if self.rules.gate.gradients > 1 else self.trainers**-0.5,
+            )
+        )
+
+    def may_start(self) -> bool:
+        assert self.ledger is not None
+        if self.ledger.cursor or self.trainers >= self.rules.start_workers:
+            return True
+        if self._first_claim_at is None:
+            self._first_claim_at = self.clock()
+        return self.clock() - self._first_claim_at >= self.rules.start_timeout
+
+    def start_clock(self) -> None:
+        """Otherwise the training time counts from the first update."""
+        if self._applied_at is None:
+            self._applied_at = self.clock()
 
     def _may_lease(self) -> bool:
         assert self.ledger is not None
         gate = self.rules.gate
-        if self.ledger.cursor == 0 and self.trainers < self.rules.start_workers:
-            if self._first_claim_at is None:
-                self._first_claim_at = self._clock()
-            if self._clock() - self._first_claim_at < self.rules.start_timeout:
-                return False
-        if gate.slots is not None and len(self.ledger.open) >= gate.slots:
+        if not self.may_start() or (gate.slots is not None and len(self.ledger.open) >= gate.slots):
             return False
         if gate.gradients > 1:
             return self.ledger.next_is_in_epoch_of_open()
@@ -187,8 +219,10 @@ class Coordinator:
         if update.lease is not None and update.lease in session.leases:
             session.leases.remove(update.lease)
             self._give_back(update.lease)
+        if update.round is not None:  # the steps that it has made since rest on these
+            self._revoke(session)
         session.sequence, session.receipt = update.sequence, self._receipt(idl.Outcome.REFUSED, reason)
-        session.progress_at = self._clock()
+        session.progress_at = self.clock()
         for totals in (self.totals, session.status.totals):
             totals.updates_refused += 1
         return session.receipt
@@ -198,7 +232,9 @@ class Coordinator:
             if update.base not in (None, self.version):
                 return f"it expects version {tuple(update.base or ())}, but the ps is at {tuple(self.version)}"
             return None
-        if update.lease is not None and update.lease not in session.leases:
+        if (update.lease is not None and update.lease not in session.leases) or any(
+            _lease_behind(front, session) is None for front in update.round or ()
+        ):
             return "its lease has expired, and that data is handed out again"
         return self.rules.gate.refusal(self._staleness(update))
 
@@ -211,14 +247,27 @@ class Coordinator:
 
     def admit(self, session: SessionRecord, update: Update) -> None:
         """Make the update part of the open step. From here its lease no longer depends on its session."""
-        if update.lease is not None:
-            session.leases.remove(update.lease)
+        fronts = [] if update.lease is None else [update.lease]
+        self._open_step.append(self._admit(session, update, fronts, self._staleness(update) or 0))
+
+    def admit_round(self, session: SessionRecord, update: Update, staleness: int) -> Admitted:
+        """As `admit`, but the caller keeps the update until `commit_round`."""
+        return self._admit(session, update, update.round or [], staleness)
+
+    def _admit(self, session: SessionRecord, update: Update, fronts: list[idl.Lease], staleness: int) -> Admitted:
+        for front in fronts:
+            place = _lease_behind(front, session)
+            assert place is not None and self.ledger is not None
+            rest = copy.copy(session.leases.pop(place))  # a grant on its way may still refer to it
+            if front.stop < rest.stop:
+                self.ledger.split((rest.start, rest.stop), front.stop)
+                rest.start = front.stop
+                session.leases.insert(place, rest)
         session.sequence, session.receipt = update.sequence, self._receipt(idl.Outcome.GATHERED)
-        session.progress_at = self._clock()
+        session.progress_at = self.clock()
+        self._emit(events.Uploaded(session.id, self.clock()))
         samples = 0 if update.kind == idl.Kind.PARAMETERS else update.samples
-        staleness = self._staleness(update) or 0
-        self._open_step.append(_Admitted(session, update.sequence, samples, update.loss, update.lease, staleness))
-        self._emit(events.Uploaded(session.id, self._clock()))
+        return Admitted(session, update.sequence, samples, update.loss, [(f.start, f.stop) for f in fronts], staleness)
 
     @property
     def step_is_open(self) -> bool:
@@ -231,21 +280,30 @@ class Coordinator:
             return True
         if self.ledger is None or not self._open_step:
             return False
-        in_step = sum(admitted.lease is not None for admitted in self._open_step)
+        in_step = sum(len(admitted.parts) for admitted in self._open_step)
         return len(self.ledger.open) == in_step and not self.ledger.next_is_in_epoch_of_open()
 
     def commit(self, version: Version) -> None:
         """The open step is in the weights, as `version`."""
-        self.version, now = version, self._clock()
+        step, self._open_step = self._open_step, []
+        self._commit(version, step)
+
+    def commit_round(self, version: Version, deltas: list[Admitted]) -> None:
+        self._commit(version, deltas)
+        if losses := [(each.loss, each.samples) for each in deltas if each.loss is not None]:  # means of many steps
+            self.loss = sum(loss * samples for loss, samples in losses) / sum(samples for _, samples in losses)
+
+    def _commit(self, version: Version, step: list[Admitted]) -> None:
+        self.version, now = version, self.clock()
         self.train_seconds += 0 if self._applied_at is None else now - self._applied_at
         self._applied_at = now
-        step, self._open_step = self._open_step, []
         for admitted in step:
             session = admitted.session
             if session.sequence == admitted.sequence:
                 session.receipt = self._receipt(idl.Outcome.APPLIED)
-            if admitted.lease is not None and self.ledger is not None:
-                self.ledger.commit((admitted.lease.start, admitted.lease.stop))
+            for part in admitted.parts:
+                assert self.ledger is not None
+                self.ledger.commit(part)
             for totals in (self.totals, session.status.totals):
                 totals.samples_applied += admitted.samples
                 totals.updates_applied += 1
@@ -286,3 +344,11 @@ class Coordinator:
         self.train_seconds, self.loss = saved["train_seconds"], saved["loss"]
         self.staleness = list(saved.get("staleness", ()))
         self.sessions = Sessions((entry["id"], SessionRecord.restore(entry)) for entry in saved["sessions"])
+
+
+def _lease_behind(front: idl.Lease, session: SessionRecord) -> int | None:
+    """The place of the session's lease that begins with these samples."""
+    for place, lease in enumerate(session.leases):
+        if (lease.generation, lease.id, lease.start) == (front.generation, front.id, front.start):
+            return place if front.start < front.stop <= lease.stop else None
+    return None

@@ -71,9 +71,15 @@ def play(entry: idl.Entry, shard: Shard, deposits: ExpiringBuffer[str, Update]) 
     if entry.action == idl.Action.APPLY:
         shard.apply(entry.rate)
         return
+    if entry.action == idl.Action.MERGE:
+        shard.merge(entry.rate)
+        return
     update = deposits.take(entry.deposit)
     if entry.action == idl.Action.DROP:
         return
     if update is None:
         raise OutOfStep("ps 0 committed an upload whose slice is not here")
-    (shard.gather if entry.action == idl.Action.GATHER else shard.replace)(update)
+    if entry.action == idl.Action.HOLD:
+        shard.hold(update, entry.rate)
+    else:
+        (shard.gather if entry.action == idl.Action.GATHER else shard.replace)(update)

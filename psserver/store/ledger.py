@@ -28,6 +28,7 @@ class Ledger:
         self.cursor = cursor
         self.open: set[Part] = set()
         self._returned = sorted(unapplied)
+        self.applied = cursor - sum(stop - start for start, stop in self._returned)
 
     @property
     def finished(self) -> bool:
@@ -43,17 +44,18 @@ class Ledger:
         start, samples = self.next_start(), self.plan.samples
         return start is not None and all(other // samples == start // samples for other, _ in self.open)
 
-    def take(self) -> Part:
+    def take(self, size: int | None = None) -> Part:
+        size = size or self.plan.lease_samples
         if self._returned:
             start, end = heapq.heappop(self._returned)
             # A resumed job may have a smaller batch than the one that left this part.
-            stop = min(end, start + self.plan.lease_samples)
+            stop = min(end, start + size)
             if stop < end:
                 heapq.heappush(self._returned, (stop, end))
         else:
             start = self.cursor
             end_of_epoch = (start // self.plan.samples + 1) * self.plan.samples
-            stop = self.cursor = min(end_of_epoch, start + self.plan.lease_samples)
+            stop = self.cursor = min(end_of_epoch, start + size)
         self.open.add((start, stop))
         return start, stop
 
@@ -61,8 +63,13 @@ class Ledger:
         self.open.remove(part)
         heapq.heappush(self._returned, part)
 
+    def split(self, part: Part, at: int) -> None:
+        self.open.remove(part)
+        self.open |= {(part[0], at), (at, part[1])}
+
     def commit(self, part: Part) -> None:
         self.open.remove(part)
+        self.applied += part[1] - part[0]
 
     def unapplied(self) -> list[Part]:
         """The parts below the cursor that a restored ledger must hand out again."""

@@ -4,6 +4,7 @@ A published array never changes: new weights are written over the update that le
 Tables are the exception. They change in place, and are read only by whoever holds the writer.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 import idl
+from psserver.optim import merge
 from psserver.optim.optimizers import RULES, Optimizer
 from psserver.store.update import Update
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
@@ -62,11 +64,13 @@ class Snapshot(NamedTuple):
         return self._replace(layout=self.layout.narrowed(rows), arrays=tuple(arrays))
 
 
-def state_tensor_positions(layout: Layout, optimizer: Optimizer) -> list[int]:
-    """The tensor behind each array of a *state*: the weights, and then the optimizer's slots."""
-    slots = RULES[optimizer.name].slots
-    trainable = (position for position, tensor in enumerate(layout) if tensor.role == idl.Role.TRAINABLE)
-    return [*range(len(layout)), *(position for position in trainable for _ in range(slots))]
+def state_tensor_positions(layout: Layout, optimizer: Optimizer, *, rounds: bool) -> list[int]:
+    """The tensor behind each array of a *state*: the weights, the merge's velocity in rounds, the optimizer's slots.
+
+    A state may end after the weights or the velocity. The rest is then as at the start of a job.
+    """
+    slots = (position for position in layout.trainable for _ in range(RULES[optimizer.name].slots))
+    return [*range(len(layout)), *layout.trainable * rounds, *slots]
 
 
 @dataclass
@@ -101,20 +105,27 @@ class Shard:
         state: Sequence[Array],
         counts: Sequence[int] = (),
         run: Run = inline,
+        *,
+        rounds: bool = False,
     ) -> None:
         """It takes over the arrays of `state`. Without slots among them, it makes new ones."""
         self.weights = Snapshot.first(layout, version, state[: len(layout)])
         self.counts = list(counts) or [0] * len(layout)
         self._optimizer, self._run = optimizer, run
+        rest = (array.reshape(-1) for array in state[len(layout) :])
+        self._velocity = {p: next(rest, np.zeros(state[p].size, state[p].dtype)) for p in layout.trainable * rounds}
         self._slots: list[list[Array]] = [[] for _ in layout]
-        for position, slot in zip(
-            state_tensor_positions(layout, optimizer)[len(layout) :], state[len(layout) :], strict=False
-        ):
-            self._slots[position].append(slot.reshape(-1))
-        for position, tensor in enumerate(layout):
-            if tensor.role == idl.Role.TRAINABLE and not self._slots[position]:
-                self._slots[position] = optimizer.new_slots(state[position])
+        for position in layout.trainable:
+            self._slots[position] = list(itertools.islice(rest, RULES[optimizer.name].slots))
+        if not rounds:  # there, only a client's gradient needs them
+            self._make_slots()
         self._gathered: dict[tuple[int, int], _Mean] = {}
+        self._held_deltas: dict[int, Array] = {}
+        self._held_statistics: dict[int, _Mean] = {}
+
+    def _make_slots(self) -> None:
+        for position in self.weights.layout.trainable:
+            self._slots[position] = self._slots[position] or self._optimizer.new_slots(self.weights.arrays[position])
 
     def gather(self, update: Update) -> None:
         """Add an update to the open step's mean, weighted by its samples."""
@@ -144,6 +155,8 @@ class Shard:
         new: dict[int, Array] = {}
         for (position, kind), mean in gathered.items():
             old, values = new.get(position, self.weights.arrays[position]), mean.values
+            if kind == idl.Kind.GRADIENT and not self.counts[position]:
+                self._make_slots()
             self.counts[position] += kind == idl.Kind.GRADIENT
             if mean.ids is not None:
                 self._apply_to_rows(position, kind, mean.ids, values, rate)
@@ -153,12 +166,51 @@ class Shard:
             elif kind == idl.Kind.DELTA:
                 values += old
             else:
-                # Convex, so a variance stays positive however stale the upload is.
-                keep = (1 - self.weights.layout[position].blend) ** mean.steps
-                values *= 1 - keep
-                values += keep * old
+                self._blend(position, mean)
             new[position] = values
         return new
+
+    def _blend(self, position: int, mean: _Mean) -> None:
+        """Overwrites the mean with the tensor's new value. It is convex, so a variance stays positive."""
+        keep = (1 - self.weights.layout[position].blend) ** mean.steps
+        mean.values *= 1 - keep
+        mean.values += keep * self.weights.arrays[position]
+
+    def hold(self, update: Update, weight: float) -> None:
+        """Adds a worker's delta to the open round."""
+        self._run(lambda: self._hold(update, weight), self.weights.layout.nbytes)
+
+    def _hold(self, update: Update, weight: float) -> None:
+        for position, quantised in update.quantised.items():
+            quantised.add_to(self._held_delta(position).reshape(-1), weight)
+        for position, values in update.arrays.items():
+            if self.weights.layout[position].role == idl.Role.TRAINABLE:
+                values *= weight
+                self._held_delta(position)[...] += values
+            elif (mean := self._held_statistics.get(position)) is None:
+                self._held_statistics[position] = _Mean(values.copy(), update.samples, update.steps, None)
+            else:
+                mean.add(values, update.samples, None)
+                mean.steps += update.steps
+
+    def _held_delta(self, position: int) -> Array:
+        if position not in self._held_deltas:
+            self._held_deltas[position] = np.zeros_like(self.weights.arrays[position])
+        return self._held_deltas[position]
+
+    def merge(self, momentum: float) -> None:
+        """Closes the open round."""
+        deltas, statistics = self._held_deltas, self._held_statistics
+        self._held_deltas, self._held_statistics = {}, {}
+
+        def merged() -> dict[int, Array]:
+            for position, delta in deltas.items():
+                merge.apply(self.weights.arrays[position], delta, self._velocity[position], momentum)
+            for position, mean in statistics.items():
+                self._blend(position, mean)
+            return deltas | {position: mean.values for position, mean in statistics.items()}
+
+        self.weights = self.weights.successor(self._run(merged, self.weights.layout.nbytes))
 
     def _apply_to_rows(self, position: int, kind: int, ids: Array, values: Array, rate: float) -> None:
         """Lazily: other rows keep their weights and their slots."""
@@ -186,7 +238,7 @@ class Shard:
         weights = self.weights
 
         def copy() -> list[Array]:
-            copies = [slot.copy() for tensor in self._slots for slot in tensor] if slots else []
+            copies = [a.copy() for a in itertools.chain(self._velocity.values(), *self._slots)] if slots else []
             return [*weights.with_table_copies(weights.layout.tables).arrays, *copies]
 
         return self._run(copy, weights.layout.nbytes if slots or weights.layout.tables else 0)

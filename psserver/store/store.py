@@ -1,10 +1,12 @@
 """A coordinator and a shard as one store. With several ps, this is ps 0, and it logs each decision for the others.
 
-The caller runs `initialize`, `upload` and `checkpoint` one at a time: that is the one writer.
+The caller runs `initialize`, `upload`, `merge` and `checkpoint` one at a time: that is the one writer.
 Arithmetic goes through `run`, which may use another thread; decisions stay on the caller's.
 """
 
 from collections.abc import Sequence
+
+import numpy as np
 
 import idl
 from idl.plain import to_plain
@@ -13,6 +15,7 @@ from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import Header, SavedHistory, SavedJob
 from psserver.store.coordinator import Coordinator
 from psserver.store.journal import Journal
+from psserver.store.rounds import Rounds
 from psserver.store.sessions import SessionRecord
 from psserver.store.shard import Run, Shard, inline, state_tensor_positions
 from psserver.store.update import Update
@@ -27,6 +30,8 @@ class Store:
         self.sharding: Sharding | None = None
         self.shares: dict[int, list[Array]] = {}  # the states that the other shards are to start from
         self.run = run
+        self.rounds: Rounds | None = None  # set with the weights, in a job of rounds
+        self.in_rounds = coordinator.rules.rounds is not None
         self._shard: Shard | None = None
 
     @property
@@ -46,7 +51,7 @@ class Store:
 
     @property
     def state_tensor_positions(self) -> list[int]:
-        return state_tensor_positions(self.layout, self.coordinator.rules.optimizer)
+        return state_tensor_positions(self.layout, self.coordinator.rules.optimizer, rounds=self.in_rounds)
 
     def initialize(self, layout: Layout, state: Sequence[Array], counts: Sequence[int] = ()) -> bool:
         """True for the first caller, whose arrays the store now owns."""
@@ -55,26 +60,34 @@ class Store:
                 raise InputError(f"the ps already holds different weights: {difference}")
             return False
         sharding = None if self.journal is None else Sharding(layout, self.journal.shards)
-        optimizer, version = self.coordinator.rules.optimizer, self.coordinator.version
+        optimizer, version, rounds = self.coordinator.rules.optimizer, self.coordinator.version, self.in_rounds
 
         def start() -> Shard:
             if sharding is None:
-                return Shard(optimizer, layout, version, state, counts, self.run)
+                return Shard(optimizer, layout, version, state, counts, self.run, rounds=rounds)
             for index in range(sharding.count):
-                arrays = zip(state_tensor_positions(layout, optimizer), state, strict=False)
+                arrays = zip(state_tensor_positions(layout, optimizer, rounds=rounds), state, strict=False)
                 self.shares[index] = [sharding.slice(position, array, index).copy() for position, array in arrays]
-            return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self.run)
+            return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self.run, rounds=rounds)
 
         self._shard, self.sharding = self.run(start, layout.nbytes), sharding
+        self.rounds = Rounds(self.coordinator, layout.nbytes) if rounds else None
         return True
 
     def upload(self, session: SessionRecord, update: Update, deposit: str = "") -> idl.Receipt:
         """With several ps, `update` is this one's slice, and the others hold theirs under `deposit`."""
         coordinator, shard = self.coordinator, self.shard
+        if update.round is not None and self.rounds is None:
+            self._log(idl.Action.DROP, deposit)
+            raise InputError("the upload is for a round, but this job does not run in rounds")
         if (receipt := coordinator.screen(session, update)) is not None:
             self._log(idl.Action.DROP, deposit)
             return receipt
-        if update.kind == idl.Kind.PARAMETERS:
+        if update.round is not None and self.rounds is not None:
+            weight = self.rounds.admit(session, update)
+            self._log(idl.Action.HOLD, deposit, weight)
+            shard.hold(update, weight)
+        elif update.kind == idl.Kind.PARAMETERS:
             if coordinator.step_is_open:
                 self._close_step()  # those gradients were promised a place
             coordinator.admit(session, update)
@@ -96,6 +109,14 @@ class Store:
         self.shard.apply(rate)
         self.coordinator.commit(self.shard.weights.version)
 
+    def merge(self) -> None:
+        """Closes the open round."""
+        assert self.rounds is not None
+        momentum = self.rounds.close()
+        self._log(idl.Action.MERGE, rate=momentum)
+        self.shard.merge(momentum)
+        self.rounds.commit(self.shard.weights.version)
+
     def _log(self, action: int, deposit: str = "", rate: float = 0.0) -> None:
         if self.journal is not None:
             self.journal.append(action, deposit, rate)
@@ -110,6 +131,8 @@ class Store:
             "coordinator": self.coordinator.save(),
             "history": history,
         }
+        if self.in_rounds:
+            state["has_velocity"] = True
         return Checkpoint(state, self.shard.state(slots=True))
 
     def joined(self, states: Sequence[Sequence[Array]]) -> list[Array]:
@@ -123,4 +146,11 @@ class Store:
     def restore(self, checkpoint: Checkpoint) -> None:
         """The caller has checked that the checkpoint is of this job."""
         self.coordinator.restore(checkpoint.state["coordinator"])
-        self.initialize(checkpoint.layout, checkpoint.arrays, checkpoint.state["counts"])
+        layout, weights = checkpoint.layout, checkpoint.weights
+        end = len(layout) + len(layout.trainable) * checkpoint.state.get("has_velocity", False)
+        velocity, slots = checkpoint.arrays[len(layout) : end], checkpoint.arrays[end:]
+        if not self.in_rounds:  # the job may have changed its mode
+            velocity = []
+        elif not velocity:
+            velocity = [np.zeros_like(weights[position]) for position in layout.trainable]
+        self.initialize(layout, [*weights, *velocity, *slots], checkpoint.state["counts"])

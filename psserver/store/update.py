@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 import idl
+from psserver import limits
 from psserver.errors import InputError
 from psserver.tensors.layout import Array, Layout, Rows, Version, check_values
+from psserver.wire.codecs.lowbit import Quantised
 
 
 @dataclass
@@ -22,14 +24,21 @@ class Update:
     loss: float | None = None
     lease: idl.Lease | None = None
     rows: Rows = field(default_factory=dict)
+    round: list[idl.Lease] | None = None  # the front of each lease behind a delta for the next merge
+    quantised: dict[int, Quantised] = field(default_factory=dict)  # more of that delta's tensors
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays.values())
+        return sum(array.nbytes for array in (*self.arrays.values(), *self.quantised.values()))
 
     @classmethod
     def checked(cls, upload: idl.Upload, arrays: dict[int, Array], layout: Layout, rows: Rows) -> "Update":
-        samples = upload.samples if upload.lease is None else upload.lease.stop - upload.lease.start
+        if upload.round is not None and (upload.kind != idl.Kind.DELTA or upload.lease or rows):
+            raise InputError("an upload for a round is a delta, with no `lease` and no `rows`")
+        leases = upload.round if upload.lease is None else [upload.lease]
+        if leases is not None and not 0 < len({each.id for each in leases}) == len(leases) <= limits.LEASES_IN_ROUNDS:
+            raise InputError(f"an upload for a round names 1 to {limits.LEASES_IN_ROUNDS} leases, each once")
+        samples = upload.samples if leases is None else sum(lease.stop - lease.start for lease in leases)
         for name, value, lowest, highest in (
             ("sequence", upload.sequence, 1, 1 << 62),
             ("samples", samples, 1, 1 << 32),
@@ -55,4 +64,5 @@ class Update:
             loss=upload.loss if upload.loss is not None and math.isfinite(upload.loss) else None,
             lease=upload.lease,
             rows=rows,
+            round=upload.round,
         )

@@ -84,6 +84,7 @@ class Layout(tuple[Tensor, ...]):
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.positions = {tensor.name: position for position, tensor in enumerate(self)}
         self.nbytes = sum(tensor.nbytes for tensor in self)
+        self.trainable = [position for position, tensor in enumerate(self) if tensor.role == idl.Role.TRAINABLE]
         self.tables = {position for position, tensor in enumerate(self) if tensor.table}
         if not 0 < len(self) <= limits.TENSORS:
             raise InputError(f"the weights have {len(self)} tensors, expected 1 to {limits.TENSORS}")

@@ -1,7 +1,9 @@
 """Turns tensors into the sections of a blob, and a received blob back into tensors."""
 
+import contextlib
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,8 @@ from psserver.errors import PSError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
-from psserver.wire.codecs import CODECS, LOSSY, TopK
+from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, LOW_BIT, TopK
+from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
 
@@ -80,7 +83,7 @@ def largest_size(layout: Layout) -> int:
 def decode(
     layout: Layout, sections: Sequence[idl.Section], data: Array, base: Sequence[Array] | None = None
 ) -> dict[int, Array]:
-    """Writable arrays by position; they take over `data`. Top-k adds to `base`, or else to zero."""
+    """Writable arrays by position; they take over `data`. A change is added to `base`, or else to zero."""
     _check(layout, sections, len(data), repeats=base is not None)
     coded = {section.tensor for section in sections if section.codec != idl.Codec.RAW}
     space = buffers.allocate(sum(_padded(layout[position]) for position in coded)) if coded else data
@@ -94,13 +97,37 @@ def decode(
         if position not in arrays:
             arrays[position] = space[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
             space = space[_padded(tensor) :]
-            if section.codec == idl.Codec.TOPK:
+            if section.codec in ADDITIVE:
                 arrays[position][...] = 0 if base is None else base[position]
-        try:
+        with _naming(tensor):
             read_into(arrays[position], section.codec, content)
-        except PSError as error:
-            raise PSError(f"the blob of tensor {tensor.name!r} is corrupt: {error}") from None
     return arrays
+
+
+def decode_lazily(
+    layout: Layout, sections: Sequence[idl.Section], data: Array
+) -> tuple[dict[int, Array], dict[int, Quantised]]:
+    """As `decode`, but tensors of four or two bits stay that small until they are added to something."""
+    _check(layout, sections, len(data), repeats=False)
+    arrays, quantised = {}, {}
+    for section in sections:
+        tensor, content, data = layout[section.tensor], data[: section.size], data[section.size :]
+        if section.codec not in LOW_BIT:
+            arrays |= decode(layout, [section], content)
+            continue
+        with _naming(tensor):
+            reader = SectionReader(content)
+            quantised[section.tensor] = LOW_BIT[section.codec].parse(reader, math.prod(tensor.shape))
+            reader.finish()
+    return arrays, quantised
+
+
+@contextlib.contextmanager
+def _naming(tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except PSError as error:
+        raise PSError(f"the blob of tensor {tensor.name!r} is corrupt: {error}") from None
 
 
 def _padded(tensor: Tensor) -> int:
@@ -111,7 +138,7 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
     seen = set()
     for section in sections:
         tensor = layout.at(section.tensor)
-        if section.tensor in seen and not (repeats and section.codec == idl.Codec.TOPK):
+        if section.tensor in seen and not (repeats and section.codec in ADDITIVE):
             raise PSError(f"the blob has tensor {tensor.name!r} twice")
         seen.add(section.tensor)
         if section.codec in LOSSY and not tensor.tolerates_loss:

@@ -30,10 +30,14 @@ class Changes:
         happened, self._next = self._next, Event()
         happened.set()
 
+    def wait(self, seconds: float) -> None:
+        """Until the next change, or for that long."""
+        self._next.wait(min(seconds, limits.PARK_SECONDS))
+
     def wait_until(self, done: Callable[[], object], seconds: float = limits.PARK_SECONDS) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            self._next.wait(min(left, limits.PARK_SECONDS))
+            self.wait(left)
         return True

@@ -79,20 +79,31 @@ class StoreService(ConnectionCalls):
         self._coordinator.leave(member)
         self._lifecycle.notify()
 
-    def claim(self, peer: Peer, session: str, want_leases: int) -> idl.Grant:
-        member = self._mark_alive(peer, session)
-        self._lifecycle.changes.wait_until(
-            lambda: self._grant(member, want_leases).leases or self._lifecycle.state != idl.JobState.TRAINING
-        )
-        return self._grant(member, 0)
+    def claim(self, peer: Peer, session: str, want_leases: int, pace: idl.Pace | None) -> idl.Grant:
+        member, changes = self._mark_alive(peer, session), self._lifecycle.changes
+        if self._store.rounds is not None:
+            self._store.rounds.observe(member, pace)
+        grant = idl.Grant()
+
+        def is_answered() -> bool:
+            nonlocal grant
+            grant = self._grant(member, want_leases)
+            return bool(grant.leases) or want_leases <= 0 or grant.state != idl.JobState.TRAINING
+
+        changes.wait_until(is_answered)
+        return grant
 
     def _grant(self, member: SessionRecord, wanted: int) -> idl.Grant:
         state, trainers = self._lifecycle.state, self._coordinator.trainers
+        wanted, plan = wanted if state == idl.JobState.TRAINING else 0, None
         with self._stopwatch.measure("data"):
-            leases = self._coordinator.claim(member, wanted if state == idl.JobState.TRAINING else 0)
+            if self._store.rounds is None:
+                leases = self._coordinator.claim(member, wanted)
+            else:
+                leases, plan = self._store.rounds.claim(member, wanted=wanted > 0)
         if self._coordinator.trainers != trainers:
             self._lifecycle.notify()  # others may be waiting for this one to start
-        return idl.Grant(state=state, leases=leases)
+        return idl.Grant(state=state, leases=leases, plan=plan)
 
     # Uploads
 

@@ -12,6 +12,7 @@ from psserver.store.shard import Snapshot
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs, rows
 from psserver.wire.blobs import Encoded
+from psserver.wire.codecs import ADDITIVE, LOW_BIT
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
 
@@ -63,7 +64,7 @@ class DenseEncoder:
 
 
 class SharedView:
-    """Top-k: all workers follow one view, which moves towards the weights by logged deltas.
+    """For codecs that carry changes: all workers follow one view, which moves towards the weights by logged deltas.
 
     What a delta leaves out stays in `weights - view` and goes with a later one.
     """
@@ -78,18 +79,21 @@ class SharedView:
     def sections(self, weights: Snapshot, request: idl.Download) -> list[Encoded]:
         if request.tensors is not None:
             return self._exact.sections(weights, idl.Download(tensors=request.tensors))
-        self._advance(weights)
-        sections = [self._exact.section(weights, p) for p in wanted(weights, request) if p not in self.view]
         held = _step_held(weights, request)
+        self._advance(weights, request.codec, newcomer=held < 0)
+        sections = [self._exact.section(weights, p) for p in wanted(weights, request) if p not in self.view]
         if held == self._step:
             return sections
         if any(start == held for start, _ in self._log):
             return sections + [section for start, delta in self._log if start >= held for section in delta]
         return sections + [self._whole_view.section(weights, p, view) for p, view in self.view.items()]
 
-    def _advance(self, weights: Snapshot) -> None:
+    def _advance(self, weights: Snapshot, codec: int, *, newcomer: bool) -> None:
         step = weights.version.step
-        if weights.replaced > self._step:
+        if step > self._step:
+            self._whole_view = DenseEncoder(idl.Codec.LOSSLESS)
+        # A few bits cannot make up for a long time in which nobody followed the view.
+        if weights.replaced > self._step or (codec in LOW_BIT and newcomer and step > self._step + 1):
             layout = weights.layout
             self.view = {p: array.copy() for p, array in enumerate(weights.arrays) if layout[p].tolerates_loss}
             self._copied = step
@@ -98,12 +102,12 @@ class SharedView:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    delta.append(blobs.encode(position, weights.arrays[position] - view, idl.Codec.TOPK, stride))
+                    delta.append(blobs.encode(position, weights.arrays[position] - view, codec, stride))
                     # The very code that clients run, so their views equal this one bit for bit.
-                    blobs.read_into(view, idl.Codec.TOPK, delta[-1].joined())
+                    blobs.read_into(view, codec, delta[-1].joined())
             self._log.append((self._step, delta))
             self._count(delta, 1)
-            self._trim(sum(view.nbytes for view in self.view.values()) // 2)
+            self._trim(sum(view.nbytes for view in self.view.values()) // (4 if codec in LOW_BIT else 2))
         self._step = step
 
     def _trim(self, size: int) -> None:
@@ -116,4 +120,4 @@ class SharedView:
 
 
 def encoder_for(codec: int) -> DenseEncoder | SharedView:
-    return SharedView() if codec == idl.Codec.TOPK else DenseEncoder(codec)
+    return SharedView() if codec in ADDITIVE else DenseEncoder(codec)

@@ -122,16 +122,19 @@ class Follower(ConnectionCalls):
         options = self._options
 
         def attach(connection: Connection) -> tuple[idl.Share, Array]:
-            share = connection.call("attach", (), sys.maxsize, index=options.index, address=str(options.address))
+            own = {"index": options.index, "address": str(options.address), "knows_rounds": True}
+            share = connection.call("attach", (), sys.maxsize, **own)
             return share, connection.take(share.state)
 
         share, data = self._call(attach)
         description, version = Description.from_json(share.description.job), Version.of(share.version)
         sharding = Sharding(Layout.of(share.description.layout or ()), len(share.description.shards or ()))
         layout, optimizer = sharding.layouts[options.index], description.optimizer
-        with_slots = [layout[position] for position in state_tensor_positions(layout, optimizer)]
-        state = blobs.unbundle(layout if len(data) == layout.nbytes else with_slots, data)
-        shard = Shard(optimizer, layout, version, state, share.counts, self._arithmetic.run_sized)
+        rounds = description.job.in_rounds
+        whole = [layout[position] for position in state_tensor_positions(layout, optimizer, rounds=rounds)]
+        shorter = whole[: len(layout)], whole[: len(layout) + len(layout.trainable) * rounds]
+        state = blobs.unbundle(next((s for s in shorter if sum(t.nbytes for t in s) == len(data)), whole), data)
+        shard = Shard(optimizer, layout, version, state, share.counts, self._arithmetic.run_sized, rounds=rounds)
         if description.job.timeline:
             self._stopwatch.keep_spans()
         self._largest_blob = max(blobs.largest_size(layout), limits.FRAME_BYTES)

@@ -103,8 +103,10 @@ class Leader(Sole):
 
     # For the other shards
 
-    def attach(self, peer: Peer, index: int, address: str) -> idl.Share:
+    def attach(self, peer: Peer, index: int, address: str, knows_rounds: bool) -> idl.Share:
         self._check_index(index)
+        if self.store.in_rounds and not knows_rounds:
+            raise InputError(f"ps {index} is too old for this job, which runs in rounds; upgrade psserver there")
         if index in self._following:
             log.warning("warning: ps %d has lost its share; all shards go back to the last checkpoint", index)
             self._out_of_step.set()

@@ -1,5 +1,6 @@
 """Decodes uploads and encodes downloads for one shard, off the hub unless they are small."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from psserver.store.update import Update
 from psserver.tensors.layout import Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
-from psserver.wire.codecs import CODECS, LOSSY
+from psserver.wire.codecs import CODECS, LOSSY, LOW_BIT
 
 _INLINE_CODEC_BYTES = MIB // 4
 
@@ -38,6 +39,7 @@ class Transfers:
     def __init__(self, shard: Callable[[], Shard], writer: Semaphore, stopwatch: Stopwatch) -> None:
         self._shard, self._writer, self._stopwatch = shard, writer, stopwatch
         self._encoders = {codec: (Semaphore(), downloads.encoder_for(codec)) for codec in CODECS}
+        self._encoders[idl.Codec.INT2] = self._encoders[idl.Codec.INT4]  # one view, so a job can change between them
 
     def receive(self, peer: Peer, upload: idl.Upload) -> Update:
         data, sections, layout = peer.assembly.take(), upload.blob.sections, self._shard().weights.layout
@@ -46,13 +48,17 @@ class Transfers:
         if all(section.codec == idl.Codec.RAW for section in sections):
             small = len(data) <= INLINE_PASS_BYTES
         else:
-            size = sum(layout.at(position).nbytes for position in {section.tensor for section in sections})
+            lazy = LOW_BIT if upload.round is not None else ()
+            size = sum(layout.at(p).nbytes for p in {s.tensor for s in sections if s.codec not in lazy})
             small = size <= _INLINE_CODEC_BYTES
             peer.reserve(size)  # a small blob may decode to the whole model
 
         def decode() -> Update:
             with self._stopwatch.measure("decode"):
-                return Update.checked(upload, blobs.decode(layout, sections, data), layout, ids)
+                if upload.round is None:
+                    return Update.checked(upload, blobs.decode(layout, sections, data), layout, ids)
+                arrays, quantised = blobs.decode_lazily(layout, sections, data)
+                return dataclasses.replace(Update.checked(upload, arrays, layout, ids), quantised=quantised)
 
         return _pool.run(decode, inline=small)
 

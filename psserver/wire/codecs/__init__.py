@@ -11,6 +11,7 @@ import numpy as np
 import idl
 from psserver.errors import PSError
 from psserver.tensors.layout import Array
+from psserver.wire.codecs import lowbit
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
 _BLOCK = 1 << 15  # values worked on at a time, so that temporaries stay in the cache
@@ -165,11 +166,14 @@ def _largest(values: Array, count: int) -> Array:
     return where
 
 
+LOW_BIT = {idl.Codec.INT4: lowbit.INT4, idl.Codec.INT2: lowbit.INT2}
 CODECS: dict[int, Codec] = {
     idl.Codec.LOSSLESS: Lossless(),
     idl.Codec.BF16: BFloat16(),
     idl.Codec.INT8: Int8(),
     idl.Codec.TOPK: TopK(),
+    **LOW_BIT,
 }
-LOSSY = (idl.Codec.BF16, idl.Codec.INT8, idl.Codec.TOPK)
+ADDITIVE = (idl.Codec.TOPK, *LOW_BIT)  # these carry a change, which reading adds
+LOSSY = (idl.Codec.BF16, idl.Codec.INT8, *ADDITIVE)
 BY_NAME = {name.lower(): code for code, name in idl.Codec._VALUES_TO_NAMES.items()}

@@ -42,11 +42,23 @@ class UploadEncoder:
         self.residuals.update(residuals)
 
 
+def encode_in_place(layout: Layout, arrays: Mapping[int, Array], codec: int) -> list[blobs.Encoded]:
+    """For a round's delta, whose sender keeps the residual itself. The arrays become what the ps will decode."""
+    encoded = []
+    for position, values in arrays.items():
+        check_values(layout[position], values, idl.Kind.DELTA)
+        encoded.append(blobs.encode(position, values, blobs.codec_for(layout[position], codec)))
+        if encoded[-1].section.codec in LOSSY:
+            values.fill(0)
+            blobs.read_into(values, codec, encoded[-1].joined())
+    return encoded
+
+
 def _subtract(owed: Array, sent: blobs.Encoded) -> None:
     if sent.section.codec == idl.Codec.TOPK:
         where, values = TopK.entries(SectionReader(sent.joined()), len(owed))
         owed[where] -= values
     else:
-        decoded = np.empty_like(owed)
+        decoded = np.zeros_like(owed)
         blobs.read_into(decoded, sent.section.codec, sent.joined())
         owed -= decoded

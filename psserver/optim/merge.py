@@ -1,0 +1,44 @@
+"""Block momentum (Chen and Huo, 2016) for workers of unequal speed: how a round's deltas move the weights.
+
+The mean of K deltas goes only as far as one of them. Momentum of 1 - 1/K makes up the rest over the next
+rounds, and only in the directions that the rounds agree on.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from psserver.tensors.layout import Array
+
+_BLOCK = 1 << 16
+_RAMP_MERGES, _RAMP_PROGRESS = 15, 0.1
+
+
+def shares(speeds: Sequence[float]) -> list[float]:
+    """Each worker's weight in the mean. A slow one's delta is short already, so its weight falls only by the root."""
+    total = sum(map(math.sqrt, speeds))
+    return [math.sqrt(speed) / total for speed in speeds]
+
+
+def momentum(speeds: Sequence[float], merges: int, progress: float) -> float:
+    """It rises over the first rounds, whose deltas are large and all point the same way."""
+    mean = sum(share * speed for share, speed in zip(shares(speeds), speeds, strict=True))
+    return max(0.0, 1 - mean / sum(speeds)) * min(1.0, max(merges / _RAMP_MERGES, progress / _RAMP_PROGRESS))
+
+
+def discount(staleness: int) -> float:
+    """For a delta that has missed this many merges."""
+    return min(1.0, 2 / (1 + staleness))
+
+
+def apply(weights: Array, delta: Array, velocity: Array, momentum: float) -> None:
+    """Overwrites `delta` with the new weights, and updates `velocity` in place."""
+    weights, delta = weights.reshape(-1), delta.reshape(-1)
+    scratch = np.empty(min(_BLOCK, len(weights)), weights.dtype)
+    for start in range(0, len(weights), _BLOCK):
+        d, v = delta[start : start + _BLOCK], velocity[start : start + _BLOCK]
+        v *= momentum
+        v += d
+        d += np.multiply(v, momentum, out=scratch[: len(d)])
+        d += weights[start : start + _BLOCK]

@@ -1,0 +1,21 @@
+"""Merges each round when it is due. No call does that, so it also happens when the call that was awaited never comes."""
+
+import time
+
+from psserver.server.job.lifecycle import Lifecycle
+from psserver.server.shards.sole import Sole
+from psserver.timing import Stopwatch
+
+
+def keep_merging(role: Sole, lifecycle: Lifecycle, stopwatch: Stopwatch) -> None:
+    rounds = role.store.rounds
+    assert rounds is not None
+    while True:
+        if (seconds := rounds.merge_at() - time.monotonic()) > 0 or lifecycle.closed:
+            lifecycle.changes.wait(max(seconds, lifecycle.closed))
+            continue
+        with role.writer:
+            if not lifecycle.closed:  # the last checkpoint holds every delta that was acknowledged
+                with stopwatch.measure("apply"):
+                    role.store.merge()
+        lifecycle.notify()

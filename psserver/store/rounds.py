@@ -1,0 +1,193 @@
+"""Decides each worker's data in a job of rounds, when the deltas are merged, and what each weighs.
+
+It touches no weights. Like the coordinator, which keeps the books for it, it is a function of its state and the clock.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+import idl
+from predictor.planner import Length, Pace, Planner
+from psserver import limits
+from psserver.errors import InputError
+from psserver.optim import merge
+from psserver.store.coordinator import Admitted, Coordinator
+from psserver.store.sessions import SessionRecord
+from psserver.store.update import Update
+from psserver.tensors.layout import Version
+
+_ROUNDS_IN_A_JOB, _ROUNDS_ALONE = 40, 10  # at least; block momentum needs that many to catch up
+_ROUNDS_LEASED = 2
+_SLACK_SECONDS = 0.05
+_OVERDUE_SECONDS = 1.0
+_MERGES_REMEMBERED = 64
+
+
+@dataclass(eq=False)
+class _Worker:
+    session: SessionRecord
+    pace: Pace = field(default_factory=Pace)
+    seen_at: float = 0.0  # of its last claim, or of the merge of its last delta
+    arrived_at: float | None = None  # of its delta in the open round
+    held_seconds: float = 0.0
+    awaited: bool = False
+
+
+class Rounds:
+    def __init__(self, coordinator: Coordinator, weight_bytes: int) -> None:
+        rules, ledger = coordinator.rules, coordinator.ledger
+        assert rules.rounds is not None and ledger is not None
+        self._coordinator, self._rules, self._ledger, self._clock = coordinator, rules.rounds, ledger, coordinator.clock
+        self._planner = Planner(rules.rounds.codec, weight_bytes, rules.start_workers)
+        self._workers: dict[str, _Worker] = {}
+        self._held: list[Admitted] = []
+        self._length = Length(0.0, 0.0, "")
+        self._ends_at = 0.0  # when workers are to send their deltas
+        self._merged_steps: deque[int] = deque(maxlen=_MERGES_REMEMBERED)
+        self._logged: tuple[float, int] | None = None
+
+    # Who takes part
+
+    def observe(self, session: SessionRecord, report: idl.Pace | None) -> None:
+        if report is None:
+            raise InputError(
+                f"{session.name} is too old for this job, which runs in rounds; "
+                "upgrade psserver there, or start the ps with --mode async"
+            )
+        if report.batch_size < 1:
+            raise InputError(f"the batch size is {report.batch_size}, expected 1 or more")
+        worker = self._workers.setdefault(session.id, _Worker(session))
+        worker.pace.observe(report, worker.held_seconds)
+
+    def _is_overdue(self, worker: _Worker) -> bool:
+        pace = worker.pace
+        allowed = _OVERDUE_SECONDS + 2 * self._length.seconds + 3 * (pace.step_seconds + pace.lag.mean)
+        return worker.arrived_at is None and self._clock() - worker.seen_at > allowed * 2**worker.session.missed_deadlines
+
+    def _present(self) -> list[_Worker]:
+        return [
+            worker
+            for worker in self._workers.values()
+            if worker.arrived_at is not None or (self._coordinator.trains(worker.session) and not self._is_overdue(worker))
+        ]
+
+    def _working(self) -> list[_Worker]:
+        return [worker for worker in self._present() if worker.session.leases or worker.arrived_at is not None]
+
+    # Leases
+
+    def claim(self, session: SessionRecord, *, wanted: bool) -> tuple[list[idl.Lease], idl.RoundPlan]:
+        """Tops the session up to two rounds of data. The answer is all that it holds."""
+        coordinator, steps = self._coordinator, 1
+        if wanted and session.active and (worker := self._workers.get(session.id)) is not None:
+            coordinator.enlist(session)
+            worker.seen_at = self._clock()
+            if coordinator.may_start():
+                steps = self._top_up(worker)
+        plan = idl.RoundPlan(
+            version=coordinator.version.message(),
+            seconds=self._ends_at - self._clock(),
+            steps=steps,
+            codec=self._planner.codec,
+            shared=coordinator.trainers > 1,
+            samples_applied=self._ledger.applied,
+        )
+        return list(session.leases), plan
+
+    def _most_samples(self, workers: int) -> float:
+        """In one round, of all workers together."""
+        most = self._ledger.plan.total / (_ROUNDS_IN_A_JOB if workers > 1 else _ROUNDS_ALONE)
+        return min(most, self._ledger.plan.samples / 2) if self._rules.every_epoch else most
+
+    def _top_up(self, worker: _Worker) -> int:
+        """Returns the most steps that it may make in a round."""
+        session, pace, present = worker.session, worker.pace, self._present()
+        if not self._working():
+            self._begin_round(present)
+        if not session.leases and self._ledger.next_start() is None:
+            self._relieve_overdue()
+        share = pace.speed / sum(other.pace.speed for other in present) / pace.batch_size  # batches for each sample
+        steps = max(1, min(round(share * self._most_samples(len(present))), 1 << 30))
+        batches = max(2, math.ceil(_ROUNDS_LEASED * min(steps, self._length.seconds / pace.step_seconds)))
+        # All should run out together, so a slow worker gets no batch that the others would wait for.
+        is_fast = 2 * pace.speed > max(other.pace.speed for other in present)
+        batches = min(batches, (math.ceil if is_fast else math.floor)(share * (self._ledger.plan.total - self._ledger.applied)))
+        if not session.leases:
+            worker.awaited = self._clock() + pace.step_seconds < self._ends_at or not self._held
+        while len(session.leases) < limits.LEASES_IN_ROUNDS and self._ledger.next_start() is not None:
+            held = sum(math.ceil((lease.stop - lease.start) / pace.batch_size) for lease in session.leases)
+            if held >= batches:
+                break
+            self._coordinator.lease(session, (batches - held) * pace.batch_size)
+            self._coordinator.start_clock()
+        return steps
+
+    def _relieve_overdue(self) -> None:
+        """The last data of a job must not wait for a frozen worker's heartbeat to time out."""
+        for worker in self._workers.values():
+            if worker.session.leases and self._is_overdue(worker):
+                self._coordinator.relieve(worker.session, f"is overdue by {self._clock() - worker.seen_at:.0f} s")
+
+    def _begin_round(self, workers: list[_Worker]) -> None:
+        length = self._planner.length([worker.pace for worker in workers], self._most_samples(len(workers)))
+        self._length = length._replace(seconds=min(length.seconds, self._coordinator.rules.progress_timeout / 4))
+        self._ends_at = self._clock() + self._length.seconds - length.lag / 2  # the delta's way up is still to come
+
+    # Deltas
+
+    def admit(self, session: SessionRecord, update: Update) -> float:
+        """Holds a delta that has passed the coordinator's screen for the next merge. Returns its weight."""
+        worker, base = self._workers[session.id], update.base or self._coordinator.version
+        staleness = sum(step > base.step for step in self._merged_steps)
+        self._held.append(self._coordinator.admit_round(session, update, staleness))
+        worker.arrived_at = self._clock()
+        working = self._working()
+        return merge.shares([each.pace.speed for each in working])[working.index(worker)] * merge.discount(staleness)
+
+    def merge_at(self) -> float:
+        """When the open round is to be merged, unless more deltas come. Infinite if it has none."""
+        working = self._working()
+        if not (arrivals := [worker.arrived_at for worker in working if worker.arrived_at is not None]):
+            return math.inf
+        seconds, lag, _ = self._length
+        longest_step = max(seconds - lag, 2 * min(worker.pace.step_seconds for worker in working))
+        if not any(w.awaited and w.arrived_at is None and w.pace.step_seconds <= longest_step for w in working):
+            return -math.inf
+        return max(self._ends_at, min(arrivals)) + lag + seconds / 4 + _SLACK_SECONDS
+
+    def close(self) -> float:
+        """Ends the open round, and returns the momentum of its merge. `commit` must follow."""
+        for worker in self._workers.values():
+            if worker.arrived_at is not None:
+                worker.held_seconds = self._clock() - worker.arrived_at
+        total = self._ledger.plan.total
+        if self._ledger.applied + sum(admitted.samples for admitted in self._held) == total:
+            return 0.0  # nobody is left to correct an overshoot
+        speeds = [worker.pace.speed for worker in self._working()]
+        return merge.momentum(speeds, self._coordinator.version.step + 1, self._ledger.applied / total)
+
+    def commit(self, version: Version) -> None:
+        """The held deltas are in the weights, as `version`."""
+        present, (held, self._held) = self._present(), (self._held, [])
+        self._coordinator.commit_round(version, held)
+        self._merged_steps.append(version.step)
+        for worker in self._workers.values():
+            worker.awaited = worker.arrived_at is not None
+            if worker.awaited:
+                worker.seen_at, worker.arrived_at = self._clock(), None
+        self._workers = {key: w for key, w in self._workers.items() if self._coordinator.sessions.get(key) is w.session}
+        self._planner.revise_codec([worker.pace for worker in present], self._most_samples(len(present)))
+        self._begin_round(present)
+        self._log_plan(len(present))
+
+    def _log_plan(self, workers: int) -> None:
+        (seconds, lag, reason), codec = self._length, self._planner.codec
+        if len(self._merged_steps) < 3 or self._ledger.next_start() is None:  # nothing is measured yet, or is left
+            return
+        if self._logged is None or codec != self._logged[1] or not 0.5 < seconds / self._logged[0] < 2:
+            self._logged = seconds, codec
+            self._coordinator.log(
+                f"rounds of {seconds:.2g} s, {reason} ({workers} worker(s), {1e3 * lag:.0f} ms an exchange); "
+                f"codec {idl.Codec._VALUES_TO_NAMES[codec].lower()}, {self._planner.codec_reason}"
+            )

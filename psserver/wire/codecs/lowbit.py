@@ -1,0 +1,88 @@
+"""Four and two bits a value. These carry changes, never weights: what one leaves out must go with the next."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from psserver.errors import PSError
+from psserver.tensors.layout import Array
+from psserver.wire.codecs.planes import SectionReader, SectionWriter
+
+RUN = 128  # values that share a scale
+
+_RUNS_AT_A_TIME = 512  # so that temporaries stay in the cache
+_SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e17  # the square of every level fits a float32
+
+
+class Quantised(NamedTuple):
+    """One tensor's section, checked but still small."""
+
+    scales: Array
+    codes: Array  # a row of bytes for each run
+    levels: Array  # the values that each of the 256 bytes stands for
+
+    @property
+    def nbytes(self) -> int:
+        return self.scales.nbytes + self.codes.nbytes
+
+    def add_to(self, out: Array, weight: float = 1.0) -> None:
+        for first in range(0, len(self.scales), _RUNS_AT_A_TIME):
+            rows = slice(first, first + _RUNS_AT_A_TIME)
+            runs = self.levels.take(self.codes[rows], axis=0).reshape(-1, RUN)
+            runs *= self.scales[rows, None] * np.float32(weight)
+            block = out[first * RUN : first * RUN + runs.size]
+            block += runs.reshape(-1)[: len(block)]
+
+
+class LowBit:
+    """Evenly spaced levels on both sides of zero. Reading *adds* the values to `out`."""
+
+    def __init__(self, bits: int, spacing: float) -> None:
+        """`spacing` is in units of a run's root mean square."""
+        self._bits, self._spacing, self._middle = bits, spacing, 2 ** (bits - 1)
+        codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
+        self._levels = (codes - self._middle + 0.5).astype(np.float32)
+
+    @np.errstate(over="ignore", under="ignore")
+    def write(self, values: Array, out: SectionWriter) -> None:
+        halves = np.empty(math.ceil(len(values) / RUN), np.uint16)
+        codes = np.empty((len(halves), RUN * self._bits // 8), np.uint8)
+        for first in range(0, len(halves), _RUNS_AT_A_TIME):
+            rows = slice(first, first + _RUNS_AT_A_TIME)
+            block = values[first * RUN : rows.stop * RUN]
+            padding = -len(block) % RUN
+            runs = (np.concatenate([block, np.zeros(padding, np.float32)]) if padding else block).reshape(-1, RUN)
+            squares = np.einsum("ij,ij->i", runs, runs)
+            squares[-1] *= RUN / (RUN - padding)
+            halves[rows] = np.minimum(np.sqrt(squares / RUN) * self._spacing, _LARGEST_SCALE).view(np.uint32) >> 16
+            steps = runs * (1 / np.maximum(_scales(halves[rows]), _SMALLEST_SCALE))[:, None]
+            steps += self._middle
+            codes[rows] = self._packed(steps.clip(0, 2 * self._middle - 1, out=steps).astype(np.uint8))
+        out.plain(halves)
+        out.plain(codes)
+
+    def _packed(self, codes: Array) -> Array:
+        """The low byte of each result holds neighbouring codes, the first in its lowest bits."""
+        if self._bits == 4:
+            pairs = codes.view(np.uint16)
+            return pairs | pairs >> 4
+        return codes.view(np.uint32) * np.uint32(0x01041040) >> 24
+
+    def parse(self, section: SectionReader, size: int) -> Quantised:
+        scales = _scales(section.plain(math.ceil(size / RUN), "u2"))
+        if not (np.abs(scales) <= _LARGEST_SCALE).all():
+            raise PSError(f"it has a scale that is NaN or over {_LARGEST_SCALE:g}")
+        codes = section.plain(len(scales) * RUN * self._bits // 8, "u1")
+        return Quantised(scales, codes.reshape(len(scales), -1), self._levels)
+
+    def read(self, section: SectionReader, out: Array) -> None:
+        self.parse(section, len(out)).add_to(out)
+
+
+def _scales(halves: Array) -> Array:
+    return (halves.astype(np.uint32) << 16).view(np.float32)
+
+
+# The spacings are close to those that leave the least error in normally distributed values.
+INT4, INT2 = LowBit(4, 0.37), LowBit(2, 1.0)
