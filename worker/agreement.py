@@ -21,10 +21,11 @@ def job_for_worker(flags: JobFlags, spec: JobFlags, ps: Description, *, evaluate
     if ps.job.model == NO_MODEL:
         raise InputError("the ps is a plain store (--model none), so it has no job for a worker")
     decided = JobFlags(**vars(ps.optimizer), optimizer=ps.optimizer.name).applied_to(ps.job)
+    own_flags = (*_OWN, *_IGNORED, *["batch_size"] * ps.job.in_rounds)
     for name, value in flags.given().items():
-        if name not in (*_OWN, *_IGNORED) and value != getattr(decided, name):
+        if name not in own_flags and value != getattr(decided, name):
             raise InputError(f"{option(name)} is {value} here but {getattr(decided, name)} on the ps, which decides it")
-    job = flags.applied_to(ps.job)
+    job = JobFlags(**{name: getattr(flags, name) for name in own_flags}).applied_to(ps.job)
     for name in ("model", "data", *["test_data"] * evaluates):
         theirs, own = getattr(job, name), getattr(spec, name)
         if getattr(flags, name) is not None or theirs is None:
@@ -37,8 +38,10 @@ def job_for_worker(flags: JobFlags, spec: JobFlags, ps: Description, *, evaluate
             job = dataclasses.replace(job, **{name: own})
         elif name != "model" and own and not (theirs in DATA_SETS or is_url(theirs) or files.matches(theirs)):
             job = dataclasses.replace(job, **{name: own})  # the ps's paths are of its machine
-    if job.mode == "sync":
-        job = dataclasses.replace(job, prefetch="off")  # the next weights do not exist until the step is over
+    if job.codec == "auto":
+        job = dataclasses.replace(job, codec=ps.job.codec)
+    if job.in_rounds or job.mode == "sync":
+        job = dataclasses.replace(job, prefetch="off")  # the next weights do not exist until the step or round is over
     return job
 
 

@@ -66,9 +66,11 @@ def _work(args: argparse.Namespace) -> None:
     index = commands.index_from_flags(args, "evaluator" if args.evaluator else "worker")
     # First, since the ps is importing TensorFlow too. The sparse model trains without it.
     in_numpy = traits(flags.model).has_table and not (args.evaluator or providers.may_use_tensorflow(flags.data))
-    device = "cpu" if in_numpy else runtime.start(args.device, index or 0)
+    if not in_numpy and runtime.wanted_backend() == "tensorflow":
+        runtime.start(args.device, index or 0)
     message = _describe(target)
     description = Description.from_json(message.job)
+    device = "cpu" if in_numpy else runtime.start(args.device, index or 0, in_rounds=description.job.in_rounds)
     job = agreement.job_for_worker(flags, spec.job, description, evaluates=args.evaluator)
 
     name = (
@@ -77,7 +79,7 @@ def _work(args: argparse.Namespace) -> None:
         else f"{'evaluator' if args.evaluator else 'worker'}-{index}"
     )
     target = dataclasses.replace(target, patience=args.reconnect_timeout, silence=_SILENCE_SECONDS)
-    codec = idl.Codec.LOSSLESS if args.evaluator else codecs.BY_NAME[job.codec]
+    codec = idl.Codec.LOSSLESS if args.evaluator or job.in_rounds else codecs.BY_NAME[job.codec]
     session = Session(target, codec, name, device, partial(agreement.check_same_job, description))
     prefetcher = Prefetcher(session, job.prefetch)
     layout = Layout.of(message.layout or ())
@@ -89,13 +91,23 @@ def _work(args: argparse.Namespace) -> None:
             if args.evaluator:
                 evaluator.run(session, job, data, partial(_check_model, job, description, layout))
                 return
-            trainer = _trainer(job, data, description, layout)
-            log.info("%s trains %s on %s, codec %s, prefetch %s", name, job.model, device, job.codec, job.prefetch)
-            loop = Loop(session, prefetcher, trainer, job)
-            loop.run()
+            if traits(job.model).has_table != traits(description.job.model).has_table:
+                raise InputError(f"the model {job.model} differs from the ps's {description.job.model}")
+            if job.in_rounds:
+                from worker import rounds
+
+                replica = rounds.replica_of(job, data, description.optimizer)
+                _check_model(job, description, layout, replica)
+                log.info("%s trains %s on %s with %s, in rounds", name, job.model, device, runtime.wanted_backend())
+                state = rounds.train(session, replica, job, description.job)
+            else:
+                loop = Loop(session, prefetcher, _trainer(job, data, description, layout), job)
+                log.info("%s trains %s on %s, codec %s, prefetch %s", name, job.model, device, job.codec, job.prefetch)
+                loop.run()
+                state = loop.state
     finally:
         prefetcher.close(finish=False)
-    log.info("the job %s", "was stopped" if loop.state == idl.JobState.STOPPING else "is finished")
+    log.info("the job %s", "was stopped" if state == idl.JobState.STOPPING else "is finished")
     log.info("stopwatch\n%s", timing.format_timings(name, session.stopwatch.timings()))
 
 
@@ -123,8 +135,6 @@ def _check_model(job: Job, ps: Description, layout: Layout, model: "Model") -> N
 
 
 def _trainer(job: Job, data: Dataset, ps: Description, layout: Layout) -> Trainer:
-    if traits(job.model).has_table != traits(ps.job.model).has_table:
-        raise InputError(f"the model {job.model} differs from the ps's {ps.job.model}")
     if traits(job.model).has_table:
         from worker.sparse_trainer import SparseTrainer
 

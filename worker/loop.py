@@ -45,6 +45,7 @@ class Loop:
         self._last_taken = (0, 0)
         self._in_flight: Future[idl.Receipt] | None = None
         self._sent = Outgoing({})
+        self._receipt = idl.Receipt()  # of `_sent`, once that is no longer in flight
         self._refused = False
         self.state = idl.JobState.TRAINING
 
@@ -87,10 +88,12 @@ class Loop:
         return self._prefetcher.next(fresh=refused)
 
     def _start_from(self, snapshot: Snapshot) -> list[Array]:
-        """A delta still in flight is several steps of progress that the snapshot lacks, so it is added here."""
+        """The last delta is several steps of progress. If the snapshot is older, it is added here."""
         weights = list(snapshot.values())
-        if self._in_flight is not None and (sent := self._sent).kind == idl.Kind.DELTA:
-            receipt = self._in_flight.result() if self._in_flight.done() else None
+        if (sent := self._sent).kind == idl.Kind.DELTA:
+            receipt: idl.Receipt | None = self._receipt
+            if self._in_flight is not None:
+                receipt = self._in_flight.result() if self._in_flight.done() else None
             if receipt is None or (
                 receipt.outcome == idl.Outcome.APPLIED and Version.of(receipt.version) > snapshot.version
             ):
@@ -104,11 +107,11 @@ class Loop:
 
     def _send(self, outgoing: Outgoing) -> None:
         self._settle()
+        self._sent = outgoing
         # Never `until_applied`: in sync mode, the step may be waiting for this worker's next gradient.
         if self._blocking:
             self._take(self._session.upload(outgoing, until_applied=False))
         else:
-            self._sent = outgoing
             self._in_flight = self._session.in_background(lambda: self._session.upload(outgoing, until_applied=False))
 
     def _settle(self) -> None:
@@ -117,6 +120,7 @@ class Loop:
             self._take(in_flight.result())
 
     def _take(self, receipt: idl.Receipt) -> None:
+        self._receipt = receipt
         if receipt.outcome == idl.Outcome.REFUSED:
             self._refused = True
             log.debug("the ps refused an upload: %s", receipt.reason)

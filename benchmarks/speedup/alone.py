@@ -62,6 +62,8 @@ def step_seconds(task: Task) -> float:
 def equivalent(task: Task, loss: float) -> tuple[float, float]:
     """The seconds that `fit` needs to end at this loss, and its test accuracy then. `task` is the tuned one."""
     runs = [[fit(task.but(epochs=epochs, seed=seed, step_seconds=0.0)) for seed in SEEDS] for epochs in _LENGTHS]
-    losses, accuracies = ([statistics.median(run[key] for run in each) for each in runs][::-1] for key in ("loss", "accuracy"))
+    losses, accuracies = (
+        [statistics.median(run[key] for run in each) for each in runs][::-1] for key in ("loss", "accuracy")
+    )
     epochs = np.exp(np.interp(loss, losses, np.log(_LENGTHS[::-1])))
     return float(epochs * STEPS_PER_EPOCH * step_seconds(task)), float(np.interp(loss, losses, accuracies))

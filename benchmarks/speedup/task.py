@@ -53,7 +53,10 @@ class Task:
 @functools.cache
 def data(part: str) -> tuple[Array, Array]:
     """`train` or `t10k`."""
-    x, y = (gzip.decompress(Path(FASHION, f"{part}-{kind}-ubyte.gz").read_bytes()) for kind in ("images-idx3", "labels-idx1"))
+    x, y = (
+        gzip.decompress(Path(FASHION, f"{part}-{kind}-ubyte.gz").read_bytes())
+        for kind in ("images-idx3", "labels-idx1")
+    )
     return np.frombuffer(x, np.uint8, offset=16).reshape(-1, 28, 28), np.frombuffer(y, np.uint8, offset=8)
 
 

@@ -48,7 +48,7 @@ class _Saved:
 
     def network(self, given: str | None) -> Any:
         """The Keras model, with these weights."""
-        runtime.start("cpu")
+        runtime.start("cpu", in_rounds=self.description.job.in_rounds)
         from psserver.keras import definition, roles
 
         job = self.description
@@ -63,6 +63,7 @@ class _Saved:
             raise InputError(f"the model does not fit the weights in {self.source}: {difference}")
         network.set_weights(self.arrays)
         roles.adopt_statistics(network)
+        roles.apply_constraints(network)
         return network
 
 
@@ -126,7 +127,7 @@ def evaluate(args: argparse.Namespace) -> None:
     saved.require_model()
     job = saved.description
     assert job.form is not None
-    runtime.start("cpu")
+    runtime.start("cpu", in_rounds=job.job.in_rounds)
     if args.test_data is not None:
         source = str(JobFlags(test_data=args.test_data).anchored(Path()).test_data)
         test = load.for_test(source, job.form).ready(source, job.form, job.classes)

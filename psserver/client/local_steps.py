@@ -9,7 +9,9 @@ from psserver.client.outgoing import Outgoing
 from psserver.tensors.layout import Array, Layout
 
 
-def batch_statistics(layout: Layout, start: Sequence[Array] | Mapping[int, Array], end: Mapping[int, Array], steps: int) -> dict[int, Array]:
+def batch_statistics(
+    layout: Layout, start: Sequence[Array] | Mapping[int, Array], end: Mapping[int, Array], steps: int
+) -> dict[int, Array]:
     """The statistics that these steps saw, without the stale ones that they started from. The ps blends them in."""
     seen = {}
     for position, tensor in enumerate(layout):

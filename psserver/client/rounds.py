@@ -118,7 +118,9 @@ class Rounds:
         exchange: Future[_Merged | None] | None = None
         while True:
             # Steps made during the exchange do not know of the merge, so they may fill only half of a round.
-            if exchange and (exchange.done() or not (holdings and self._overlap) or 2 * self._steps >= self._plan.steps):
+            if exchange and (
+                exchange.done() or not (holdings and self._overlap) or 2 * self._steps >= self._plan.steps
+            ):
                 with stopwatch.waiting():
                     if not self._adopt(exchange.result()):
                         return

@@ -12,6 +12,8 @@ from psserver.errors import PSError
 from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import Layout
 
+_FIRST_CODECS = ("raw", "lossless", "bf16", "int8", "topk")
+
 
 @dataclass(frozen=True)
 class Description:
@@ -23,9 +25,13 @@ class Description:
     classes: tuple[str, ...] = ()
     outputs: int = 0  # classes, or values to regress on
     threshold: float = 0.5  # above which a single output means the second of two classes
+    own_optimizer: str | None = None  # in rounds: the Keras class of the model's own, if `optimizer` cannot describe it
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        plain = dataclasses.asdict(self)
+        if self.job.codec not in _FIRST_CODECS:  # a worker that does not know it would fail before it is told why
+            plain["codec"], plain["job"]["codec"] = self.job.codec, "lossless"
+        return json.dumps(plain)
 
     def message(self, layout: Layout | None, shards: list[str] | None) -> idl.Description:
         return idl.Description(layout=layout.message() if layout else None, job=self.to_json(), shards=shards)
@@ -34,7 +40,10 @@ class Description:
     def from_json(cls, text: str) -> "Description":
         """Keys from a newer ps are passed over."""
         try:
-            plain = _known(cls, json.loads(text))
+            plain = json.loads(text)
+            if "codec" in plain:
+                plain["job"]["codec"] = plain["codec"]
+            plain = _known(cls, plain)
             plain["job"] = Job(**_known(Job, plain["job"]))
             plain["optimizer"] = Optimizer(**_known(Optimizer, plain["optimizer"]))
             plain["form"] = plain.get("form") and Form.from_plain(plain["form"])

@@ -93,12 +93,16 @@ class Job:
     workers: int = _flag(
         "N", COUNT, "workers to expect, and gradients in a sync step (default: as the spec lists; psctl run 2)", 1
     )
-    mode: str = _flag("async|bounded|sync", None, "default async", "async")
+    mode: str = _flag(
+        "rounds|async|bounded|sync", None, "default rounds; async with a flag of step-by-step training", "async"
+    )
     max_staleness: int | None = _flag("S", number(int, 0), "the bound of bounded mode (default 4 per worker)")
-    codec: str = _flag("raw|lossless|bf16|int8|topk", None, "default lossless", "lossless")
-    prefetch: str = _flag("off|eager|timed", None, "default timed; always off in sync mode", "timed")
-    blocking: bool = _flag("", boolean, "wait for each upload before the next step", False)
-    local_steps: int = _flag("N", COUNT, "batches trained on a worker for each upload (default 1)", 1)
+    codec: str = _flag(
+        "auto|raw|lossless|bf16|int8|int4|int2|topk", None, "default auto in rounds, otherwise lossless", "lossless"
+    )
+    prefetch: str = _flag("off|eager|timed", None, "step by step: default timed; always off in sync mode", "timed")
+    blocking: bool = _flag("", boolean, "step by step: wait for each upload before the next step", False)
+    local_steps: int = _flag("N", COUNT, "step by step: batches for each upload (default 1)", 1)
     evaluate_every: int | None = _flag(
         "N", number(int, 0), "epochs; 0 is only at the end (default: as often as is cheap)"
     )
@@ -108,6 +112,10 @@ class Job:
     progress_timeout: float = _flag("SECONDS", POSITIVE, "time to upload a lease (default 300)", 300.0)
     checkpoint_every: float = _flag("SECONDS", POSITIVE, "default 60", 60.0)
     out: str | None = _flag("DIR", str, "a folder or URL for checkpoints and results (default: a new folder in runs/)")
+
+    @property
+    def in_rounds(self) -> bool:
+        return self.mode == "rounds"
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -22,6 +22,8 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     if job.model in BUILT_IN_MODELS:
         return builtin.build(job.model, data), data
     model = from_file(job.model, data.input_shape, data.outputs)
+    if not job.in_rounds:
+        _check_for_steps(job.model, model)
     try:
         keras.saving.serialize_keras_object(model)
     except Exception as error:  # now, rather than when the job has been trained
@@ -46,11 +48,9 @@ def from_file(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
     model = load(name) if name.lower().endswith(".keras") else usercode.call(name, input_shape, outputs)
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} gave {type(model).__name__}, expected a compiled Keras model")
-    if getattr(model, "loss", None) is None and type(model).compute_loss is keras.Model.compute_loss:
-        raise InputError(f"{name} has no loss; call compile() on it")
-    for step in ("train_step", "test_step"):
-        if getattr(type(model), step) is not getattr(keras.Model, step):
-            raise InputError(f"{name} overrides {step}, which cannot be honoured; override compute_loss instead")
+    own_steps = overrides(model, "train_step") and overrides(model, "test_step")
+    if getattr(model, "loss", None) is None and not (own_steps or overrides(model, "compute_loss")):
+        raise InputError(f"{name} has no loss; call compile() on it with one, or give it train_step and test_step")
     if not model.built:
         try:
             model(np.zeros((1, *input_shape), np.float32))
@@ -58,10 +58,19 @@ def from_file(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
             raise InputError(f"{name} cannot take samples of shape {input_shape}: {usercode.explain(error)}") from None
     if max(len(getattr(model, side, None) or ()) for side in ("inputs", "outputs")) > 1:
         raise InputError(f"{name} has several inputs or outputs, expected one of each")
+    return model
+
+
+def overrides(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def _check_for_steps(name: str, model: Any) -> None:
+    if overrides(model, "train_step"):
+        raise InputError(f"{name} overrides train_step, which only --mode rounds can honour")
     for weight in model.trainable_weights:
         if weight.constraint is not None:
-            raise InputError(f"{name} has a constraint on {weight.path}, which the ps cannot honour; remove it")
-    return model
+            raise InputError(f"{name} has a constraint on {weight.path}, which only --mode rounds can honour")
 
 
 def load(path: str, *, compiled: bool = True) -> Any:

@@ -15,7 +15,7 @@ from psserver.config.models import traits
 from psserver.data.dataset import Dataset
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, PSError
-from psserver.keras import definition, roles
+from psserver.keras import backends, definition, roles
 from psserver.keras.weights import Weights
 from psserver.tensors.layout import Array, Layout
 
@@ -44,11 +44,13 @@ class Model:
     def trace(self) -> None:
         """Make the functions that run the model."""
 
-    def compiled(self, function: Any, *, labelled: bool) -> Any:
-        """For batches of any size, so that it is traced once."""
+    def batch_signature(self, *, labelled: bool) -> list[Any]:
+        """For batches of any size, so that a function is traced once."""
         y = self.targets(self.data.train.y[:1])
-        signature = [self._input_spec, *[tf.TensorSpec((None, *y.shape[1:]), y.dtype)] * labelled]
-        return tf.function(function, input_signature=signature)
+        return [self._input_spec, *[tf.TensorSpec((None, *y.shape[1:]), y.dtype)] * labelled]
+
+    def compiled(self, function: Any, *, labelled: bool) -> Any:
+        return backends.current().compiled(function, self.batch_signature(labelled=labelled))
 
     @property
     def parameters(self) -> int:

@@ -1,10 +1,11 @@
-"""Between a Keras optimizer and the ps's own. A setting that the ps cannot honour is an error."""
+"""Between a Keras optimizer and the ps's own. Step by step, a setting that the ps cannot honour is an error."""
 
 from typing import Any
 
 import keras
 
-from psserver.config.job import Job
+from psserver.config.job import Job, option
+from psserver.config.models import is_code
 from psserver.errors import InputError
 from psserver.optim.optimizers import Optimizer
 
@@ -13,14 +14,61 @@ _UNSUPPORTED = (
     *("amsgrad", "use_ema", "gradient_accumulation_steps", "loss_scale_factor", "centered"),
     *("l2_shrinkage_regularization_strength", "beta"),
 )
+_ATTRIBUTES = {
+    "momentum": ("beta_1", "momentum"),
+    "weight_decay": ("weight_decay",),
+    "l1": ("l1_regularization_strength",),
+    "l2": ("l2_regularization_strength",),
+    "clip_norm": ("global_clipnorm",),
+    "clip_value": ("clipvalue",),
+}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Under `mixed_float16`, Keras wraps the user's optimizer by itself."""
+    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+
+
+def all_of(model: Any) -> list[Any]:
+    """A model with its own `train_step` may keep several."""
+    found = [unwrapped(value) for value in vars(model).values() if isinstance(value, keras.optimizers.Optimizer)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
+
+
+def _applies(optimizer: Any, job: Job) -> bool:
+    kind = type(unwrapped(optimizer)).__name__.lower()
+    return optimizer is not None and job.optimizer in (None, kind, "momentum" if kind == "sgd" else kind)
 
 
 def compiled(optimizer: Any, job: Job) -> Optimizer | None:
     """The optimizer that the user compiled with, unless `--optimizer` names another."""
-    kind = type(optimizer).__name__.lower()
-    if optimizer is None or job.optimizer not in (None, kind, "momentum" if kind == "sgd" else kind):
+    if not _applies(optimizer, job):
         return None
-    return from_keras(optimizer, rate_given=job.learning_rate is not None)
+    return from_keras(
+        optimizer if job.optimizer is None and not job.in_rounds else unwrapped(optimizer),
+        rate_given=job.learning_rate is not None,
+    )
+
+
+def install(model: Any, job: Job, of_the_ps: Optimizer) -> None:
+    """Gives a worker's model the optimizer that the job's flags leave it with."""
+    own = unwrapped(model.optimizer)
+    plain_for_momentum = job.optimizer in ("sgd", "momentum") and bool(getattr(own, "momentum", 0)) != (
+        job.optimizer == "momentum"
+    )
+    if not is_code(job.model) or not _applies(own, job) or plain_for_momentum:
+        new = to_keras(of_the_ps)
+        model.optimizer = new if own is model.optimizer else keras.optimizers.LossScaleOptimizer(new)
+        return
+    if job.clip_norm or job.clip_value:
+        own.clipnorm = own.clipvalue = own.global_clipnorm = None
+    if job.learning_rate is not None:
+        own._learning_rate = job.learning_rate  # the public setter refuses to replace a schedule
+    for flag, names in _ATTRIBUTES.items():
+        if (value := getattr(job, flag)) is not None:
+            if (name := next((name for name in names if hasattr(own, name)), None)) is None:
+                raise InputError(f"{option(flag)} has no meaning for {type(own).__name__}")
+            setattr(own, name, value)
 
 
 def from_keras(optimizer: Any, *, rate_given: bool) -> Optimizer:
@@ -28,7 +76,7 @@ def from_keras(optimizer: Any, *, rate_given: bool) -> Optimizer:
     if name is None:
         raise InputError(
             f"the model is compiled with {type(optimizer).__name__}, and the ps has {', '.join(_KINDS)}; "
-            "compile with one of those, or pass --optimizer"
+            "use --mode rounds, compile with one of those, or pass --optimizer"
         )
     config = optimizer.get_config()
     refused = {setting: config.get(setting) for setting in _UNSUPPORTED} | {
@@ -38,10 +86,10 @@ def from_keras(optimizer: Any, *, rate_given: bool) -> Optimizer:
         ),
     }
     for setting in filter(refused.get, refused):
-        raise InputError(f"the ps cannot honour the optimizer's {setting}; remove it from the model")
+        raise InputError(f"the ps cannot honour the optimizer's {setting}; use --mode rounds, or remove it")
     rate = config["learning_rate"]
     if not isinstance(rate, float) and not rate_given:
-        raise InputError("the ps cannot honour the optimizer's schedule; pass --learning-rate and --schedule")
+        raise InputError("the ps cannot honour the optimizer's schedule; use --mode rounds, or --learning-rate")
     momentum = float(config.get("momentum", config.get("beta_1", 0.0)))
     return Optimizer(
         name="momentum" if name == "sgd" and momentum else name,

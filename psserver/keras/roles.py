@@ -38,6 +38,13 @@ def layout_of(model: Any, *, first_is_table: bool = False) -> Layout:
     return Layout(tensors)
 
 
+def apply_constraints(model: Any) -> None:
+    """Each worker's step keeps to them, but the merge's momentum may carry a weight past one."""
+    for weight in model.trainable_weights:
+        if weight.constraint is not None:
+            weight.assign(weight.constraint(weight))
+
+
 def adopt_statistics(model: Any) -> None:
     """`Normalization` ignores new weights until it is told of them."""
     for layer in all_layers(model):

@@ -1,7 +1,9 @@
-"""Imports TensorFlow quietly and chooses its device, which must happen before any op."""
+"""Imports Keras's backend quietly and chooses its device, which must happen before any op."""
 
 import argparse
 import contextlib
+import importlib
+import logging
 import os
 import re
 import sys
@@ -10,6 +12,10 @@ from typing import Any
 
 from psserver.errors import InputError
 
+log = logging.getLogger(__name__)
+
+_VARIABLE = "KERAS_BACKEND"
+
 
 def device_flag(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu(:[0-9]+)?", text.lower()):
@@ -17,25 +23,63 @@ def device_flag(text: str) -> str:
     return text.lower()
 
 
-def start(device: str, index: int = 0) -> str:
+def wanted_backend() -> str:
+    return os.environ.get(_VARIABLE) or "tensorflow"
+
+
+def start(device: str, index: int = 0, *, in_rounds: bool = False) -> str:
     """The device that is now the only one in use. With `auto`, workers take the GPUs in turn by `index`."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if (backend := wanted_backend()) != "tensorflow" and not in_rounds:
+        log.info("$%s is %s, but step-by-step training runs on tensorflow", _VARIABLE, backend)
+        backend = "tensorflow"
+    os.environ[_VARIABLE] = backend
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     with _without_stderr() if quiet else contextlib.nullcontext():
         import tensorflow as tf
 
-        return choose_device(tf.config, device, index)
+        if backend == "tensorflow":
+            return choose_device(tf.config, device, index)
+        tf.config.set_visible_devices([], "GPU")  # it only reads data and writes events here
+        return _start_other(backend, device, index)
+
+
+def _start_other(backend: str, device: str, index: int) -> str:
+    if backend not in ("jax", "torch"):
+        raise InputError(f"${_VARIABLE} is {backend}, expected tensorflow, jax or torch")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several workers can share a card
+    try:
+        library = importlib.import_module(backend)
+    except ImportError:
+        raise InputError(f"${_VARIABLE} is {backend}, which is not installed; pip install {backend}") from None
+    gpus = (
+        range(library.cuda.device_count())
+        if backend == "torch"
+        else [d for d in library.devices() if d.platform == "gpu"]
+    )
+    if (number := _gpu_number(len(gpus), device, index, backend)) is None:
+        return "cpu"
+    if backend == "torch":
+        library.cuda.set_device(number)
+    else:
+        library.config.update("jax_default_device", gpus[number])
+    return f"gpu:{number}"
+
+
+def _gpu_number(count: int, device: str, index: int, library: str) -> int | None:
+    if device == "cpu" or (device == "auto" and not count):
+        return None
+    number = index % count if device == "auto" else int(device.partition(":")[2] or 0)
+    if number >= count:
+        raise InputError(f"--device is {device}, but {library} sees {count} GPU(s); is its GPU build installed?")
+    return number
 
 
 def choose_device(config: Any, device: str, index: int) -> str:
     gpus = config.list_physical_devices("GPU")
-    if device == "cpu" or (device == "auto" and not gpus):
+    if (number := _gpu_number(len(gpus), device, index, "TensorFlow")) is None:
         return "cpu"
-    number = index % len(gpus) if device == "auto" else int(device.partition(":")[2] or 0)
-    if number >= len(gpus):
-        raise InputError(f"--device is {device}, but TensorFlow sees {len(gpus)} GPU(s); is the gpu extra installed?")
     config.set_visible_devices(gpus[number], "GPU")
     config.experimental.set_memory_growth(gpus[number], True)  # so that several workers can share a card
     return f"gpu:{number}"

@@ -1,11 +1,11 @@
 """A model that is not being trained: inference and evaluation."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from predictor.inference import BATCH_ROWS
 from psserver import limits
@@ -13,7 +13,7 @@ from psserver.config.form import fits
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError
-from psserver.keras import definition
+from psserver.keras import definition, roles
 from psserver.keras.model import Model
 from psserver.tensors.layout import Array
 
@@ -35,7 +35,15 @@ class ServedModel(Model):
         if not data.classes and self.width != data.outputs and stock_loss:
             raise InputError(f"the model {name} has {self.width} outputs, but each label has {data.outputs} value(s)")
         with self.user_errors("on the first samples"):
-            self._loss_and_outputs(self.inputs(data.train.x[:2]), tf.constant(self.targets(data.train.y[:2])))
+            x, y = self.inputs(data.train.x[:2]), keras.ops.convert_to_tensor(self.targets(data.train.y[:2]))
+            if definition.overrides(network, "test_step"):
+                network.test_on_batch(x, y)
+            else:
+                self._loss_and_outputs(keras.ops.convert_to_tensor(x), y)
+
+    def load(self, arrays: Sequence[Array]) -> None:
+        super().load(arrays)
+        roles.apply_constraints(self.keras)
 
     def trace(self) -> None:
         self._infer = self.compiled(lambda x: self.keras(x, training=False), labelled=False)
@@ -63,15 +71,21 @@ class ServedModel(Model):
 
     def evaluate(self) -> Scores:
         """The compiled loss and metrics on the test data, and the accuracy where there are classes."""
-        test, loss, right = self.data.test, 0.0, 0
+        test, loss, right, own_scores = self.data.test, 0.0, 0, dict[str, Any]()
         with self.user_errors("on the test data"):
             self.keras.reset_metrics()
             for start in range(0, len(test), BATCH_ROWS):
                 batch = test[start : start + BATCH_ROWS]
-                mean, outputs = self._score(self.inputs(batch.x), self.targets(batch.y))
+                x, y = self.inputs(batch.x), self.targets(batch.y)
+                if definition.overrides(self.keras, "test_step"):
+                    mean, outputs = math.nan, self._infer(x)
+                    for name, value in self.keras.test_on_batch(x, y, return_dict=True).items():
+                        own_scores[name] = own_scores.get(name, 0.0) + value * len(batch) / len(test)
+                else:
+                    mean, outputs = self._score(x, y)
                 loss += float(mean) * len(batch)
                 right += int(np.sum(self._chosen(np.asarray(outputs)) == batch.y)) if self.data.classes else 0
-            scores = self.keras.get_metrics_result() | {"loss": loss / len(test)}
+            scores = self.keras.get_metrics_result() | {"loss": loss / len(test)} | own_scores
         scores["accuracy"] = right / len(test) if self.data.classes else scores.get("accuracy", math.nan)
         return {f"test_{name}": float(v) if np.isfinite(v) else None for name, v in scores.items() if np.ndim(v) == 0}
 

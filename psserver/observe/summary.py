@@ -1,7 +1,8 @@
 """What a job leaves to read: summary.json, the closing tables, and advice if workers waited."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import idl
@@ -15,6 +16,8 @@ from psserver.storage import places
 FILE = "summary.json"
 
 _TOO_MUCH_WAITING = 0.2
+_HELPS = 0.05
+_WORTH_ADVICE_SECONDS = 30
 _RELAPSE_LOSS_FACTOR, _RELAPSE_ACCURACY_DROP = 2.0, 0.02
 
 
@@ -22,7 +25,7 @@ def document(status: idl.Status, description: Description, scores: dict[str, flo
     fields = Status.of(status).as_json()
     settings = {
         "job": description.job.as_dict(),
-        "optimizer": vars(description.optimizer),
+        "optimizer": {"name": description.own_optimizer} if description.own_optimizer else vars(description.optimizer),
         "classes": description.classes,
     }
     return {**scores, **fields, "advice": advice(status, description.job, fields["bottleneck"]), **settings}
@@ -47,8 +50,13 @@ def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
     rate = f" ({samples / seconds:,.0f} samples/s)" if seconds else ""
     best = summary["best"]
     better = best and best["step"] != summary["version"]["step"]
+    applied = f"applied {samples:,} samples in {seconds:.1f} s{rate}"
+    in_rounds = summary["job"]["mode"] == "rounds"
     lines = [
-        f"applied {samples:,} samples in {seconds:.1f} s{rate}, mean staleness {summary['mean_staleness']:.1f}",
+        f"{applied}, in {summary['version']['step']:,} rounds"
+        if in_rounds
+        else f"{applied}, mean staleness {summary['mean_staleness']:.1f}",
+        *(_shares(summary["workers"]) if in_rounds else ()),
         summary["advice"],
         better and f"best.keras is from after epoch {best['epoch']}, at test loss {best['test_loss']:.4f}",
         _relapse(summary),
@@ -56,6 +64,21 @@ def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
         scores_text(summary),
     ]
     return [line for line in lines if line]
+
+
+def _shares(workers: Sequence[Mapping[str, Any]]) -> list[str]:
+    samples = Counter[str]()
+    for worker in workers:  # one that was started again keeps its name
+        if worker["step"] or worker["samples_applied"] or worker["name"].startswith("worker-"):
+            samples[worker["name"]] += worker["samples_applied"]
+    if len(samples) < 2:
+        return []
+    lines = [
+        "shares of the work: " + ", ".join(f"{name} {n / max(1, samples.total()):.0%}" for name, n in samples.items())
+    ]
+    if idle := [name for name, count in samples.items() if count < _HELPS * max(samples.values())]:
+        lines.append(f"did not help, with under {_HELPS:.0%} of the busiest worker's samples: {', '.join(idle)}")
+    return lines
 
 
 def _relapse(summary: dict[str, Any]) -> str | None:
@@ -94,7 +117,19 @@ def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str |
     working = seconds["data"] + seconds["compute"]
     if not working or (share := seconds["wait"] / (working + seconds["wait"])) <= _TOO_MUCH_WAITING:
         return None
-    return f"workers waited for {share:.0%} of their time; try {_remedy(job, seconds, bottleneck)}"
+    remedy = _remedy_in_rounds(status, job, bottleneck) if job.in_rounds else _remedy(job, seconds, bottleneck)
+    return remedy and f"workers waited for {share:.0%} of their time; try {remedy}"
+
+
+def _remedy_in_rounds(status: idl.Status, job: Job, bottleneck: str | None) -> str | None:
+    """Rounds tune themselves, so little is left to advise."""
+    if status.train_seconds < _WORTH_ADVICE_SECONDS or bottleneck not in ("network", "ps"):
+        return None
+    if job.codec not in ("auto", "int2"):
+        return "--codec auto, which sends fewer bytes on a slow link"
+    if sum(bool(worker.totals.samples_applied) for worker in status.workers) > 2 * max(1, len(status.shards or ())):
+        return "another ps on another machine (--servers), since all deltas share the link of one"
+    return None
 
 
 def _remedy(job: Job, seconds: dict[str, float], bottleneck: str | None) -> str:

@@ -129,7 +129,7 @@ def _announce(prepared: Prepared) -> None:
             *(job.model, f"{model.parameters:,}", job.data, f"{len(model.data.train):,}"),
             *(f"{len(model.data.test):,}", job.epochs, job.codec),
         )
-    log.info("%s", settings.announce(job, prepared.description.optimizer))
+    log.info("%s", settings.announce(job, prepared.description.optimizer, prepared.description.own_optimizer))
     log.info("checkpoints and results go to %s", job.out)
 
 

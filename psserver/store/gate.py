@@ -1,4 +1,4 @@
-"""The one rule behind all modes: K gradients make a step, and none is more than S versions stale."""
+"""The one rule behind the step-by-step modes: K gradients make a step, and none is more than S versions stale."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class Gate:
 
     @classmethod
     def for_mode(cls, mode: str, workers: int, max_staleness: int) -> "Gate":
-        return {"async": cls(), "bounded": cls(1, max_staleness), "sync": cls(workers, 0)}[mode]
+        return {"bounded": cls(1, max_staleness), "sync": cls(workers, 0)}.get(mode, cls())
 
     @property
     def slots(self) -> int | None:

@@ -63,13 +63,16 @@ class Rounds:
     def _is_overdue(self, worker: _Worker) -> bool:
         pace = worker.pace
         allowed = _OVERDUE_SECONDS + 2 * self._length.seconds + 3 * (pace.step_seconds + pace.lag.mean)
-        return worker.arrived_at is None and self._clock() - worker.seen_at > allowed * 2**worker.session.missed_deadlines
+        return (
+            worker.arrived_at is None and self._clock() - worker.seen_at > allowed * 2**worker.session.missed_deadlines
+        )
 
     def _present(self) -> list[_Worker]:
         return [
             worker
             for worker in self._workers.values()
-            if worker.arrived_at is not None or (self._coordinator.trains(worker.session) and not self._is_overdue(worker))
+            if worker.arrived_at is not None
+            or (self._coordinator.trains(worker.session) and not self._is_overdue(worker))
         ]
 
     def _working(self) -> list[_Worker]:
@@ -112,7 +115,9 @@ class Rounds:
         batches = max(2, math.ceil(_ROUNDS_LEASED * min(steps, self._length.seconds / pace.step_seconds)))
         # All should run out together, so a slow worker gets no batch that the others would wait for.
         is_fast = 2 * pace.speed > max(other.pace.speed for other in present)
-        batches = min(batches, (math.ceil if is_fast else math.floor)(share * (self._ledger.plan.total - self._ledger.applied)))
+        batches = min(
+            batches, (math.ceil if is_fast else math.floor)(share * (self._ledger.plan.total - self._ledger.applied))
+        )
         if not session.leases:
             worker.awaited = self._clock() + pace.step_seconds < self._ends_at or not self._held
         while len(session.leases) < limits.LEASES_IN_ROUNDS and self._ledger.next_start() is not None:

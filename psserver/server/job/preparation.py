@@ -12,7 +12,7 @@ from psserver.config.models import NO_MODEL, is_code
 from psserver.data import load, providers
 from psserver.errors import InputError
 from psserver.keras import runtime
-from psserver.server.job import first_weights, settings
+from psserver.server.job import first_weights, modes, settings
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import SavedJob
 from psserver.store.coordinator import Rules
@@ -42,7 +42,7 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
     if checkpoint is not None:
         before = Description.from_json(checkpoint.state["job"]["description"])
         given = _inherit(given, JobFlags(**checkpoint.state["job"]["given"]))
-    job = given.applied_to(Job())
+    job = modes.resolve(given, before.job if before else None)
     if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
         raise _mismatch("model", job, before.job)
     model, samples, compiled, architecture, facts = None, None, None, None, {}
@@ -52,11 +52,13 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
 
         data, architecture = model.data, definition.architecture(model.keras)
         job = dataclasses.replace(job, task="classification" if data.classes else "regression")
-        samples, compiled = (
-            len(data.train),
-            optimizers.compiled(model.keras.optimizer, job) if is_code(job.model) else None,
-        )
-        facts = _facts(model)
+        samples, facts = len(data.train), _facts(model)
+        try:
+            compiled = optimizers.compiled(model.keras.optimizer, job) if is_code(job.model) else None
+        except InputError:
+            if not job.in_rounds:  # there it runs on the workers, so the ps need not understand it
+                raise
+            facts["own_optimizer"] = type(optimizers.unwrapped(model.keras.optimizer)).__name__
         if job.init_from is not None and checkpoint is None:
             first_weights.load(job.init_from, model)
     optimizer = settings.choose_optimizer(job, compiled)
@@ -96,6 +98,8 @@ def _inherit(given: JobFlags, earlier: JobFlags) -> JobFlags:
     for flag, refinement in pairs:
         if getattr(given, flag) not in (None, getattr(earlier, flag)):
             earlier = JobFlags(**earlier.given() | {refinement: None})
+    if given.mode == "rounds":
+        earlier = JobFlags(**earlier.given() | dict.fromkeys(modes.step_flags(earlier)))
     return given.over(earlier)
 
 
@@ -108,11 +112,11 @@ def _open_model(job: Job, before: Description | None, device: str) -> "ServedMod
     if before is not None:
         job = dataclasses.replace(job, task=job.task or before.job.task)
     if providers.may_use_tensorflow(job.data) or providers.may_use_tensorflow(job.test_data):
-        runtime.start(device)
+        runtime.start(device, in_rounds=job.in_rounds)
     data = load.for_job(job)
     if before is not None and data.signature != before.data_signature:
         raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
-    runtime.start(device)
+    runtime.start(device, in_rounds=job.in_rounds)
     from psserver.keras.served import ServedModel
 
     return ServedModel.of(job, data)

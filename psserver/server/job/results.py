@@ -76,7 +76,8 @@ class Results:
             log.info("%s", line)
 
     def log_stopwatches(self) -> None:
-        log.info("stopwatches\n%s", summary.stopwatches(self.status()))
+        if not self._description.job.in_rounds:  # there they would bury the result; each worker's log has its own
+            log.info("stopwatches\n%s", summary.stopwatches(self.status()))
 
     def _write_events(self) -> None:
         with contextlib.suppress(OSError):  # checkpoints warn of a full disk, and these are kept for later

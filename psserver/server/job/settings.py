@@ -9,9 +9,10 @@ from psserver.config.models import NO_MODEL, traits
 from psserver.errors import InputError
 from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
-from psserver.store.coordinator import Rules
+from psserver.store.coordinator import RoundRules, Rules
 from psserver.store.gate import Gate
 from psserver.store.ledger import DataPlan
+from psserver.wire import codecs
 
 _SPARSE_RATE = 0.1  # for Adagrad and FTRL, whose steps shrink by themselves
 _TUNED_WARMUP = 0.05  # of the job
@@ -70,7 +71,7 @@ def _tuned(adam: Optimizer, job: Job) -> Optimizer:
 def _momentum(name: str, job: Job) -> float:
     if name not in ("momentum", "adam", "adamw"):
         return 0.0
-    if job.local_steps != 1:
+    if job.local_steps != 1 or job.in_rounds:
         return 0.9  # the optimizer runs on the worker, where nothing is stale
     # Staleness and error feedback each act as momentum already.
     if job.codec == "topk":
@@ -101,6 +102,8 @@ def complete(job: Job, samples: int | None, steps_done: int = 0, samples_done: i
     )
     job = Job(**defaults.given() | job.as_dict())
     # Counted from the checkpoint, so that the cosine still ends with the job after a change of batch size.
+    if job.in_rounds:  # whose workers count a job's steps from its samples
+        steps_done = samples_done = 0
     steps = None if samples is None else steps_done + _steps_left(job, samples, samples_done)
     if job.warmup_steps is None:
         tuned = _is_tuned(job) and job.schedule == "cosine"
@@ -130,11 +133,17 @@ def _steps_left(job: Job, samples: int, samples_done: int) -> int:
 def rules(job: Job, optimizer: Optimizer, samples: int | None) -> Rules:
     schedule = Schedule(job.warmup_steps or 0, job.decay_steps)
     plan = None if samples is None else _plan(job, samples)
-    return Rules(optimizer, schedule, _gate(job), plan, job.heartbeat_timeout, job.progress_timeout, job.workers)
+    rounds = RoundRules(codecs.BY_NAME.get(job.codec), bool(job.evaluate_every)) if job.in_rounds else None
+    return Rules(
+        optimizer, schedule, _gate(job), plan, job.heartbeat_timeout, job.progress_timeout, job.workers, rounds=rounds
+    )
 
 
-def announce(job: Job, optimizer: Optimizer) -> str:
+def announce(job: Job, optimizer: Optimizer, own_optimizer: str | None = None) -> str:
+    if own_optimizer is not None:
+        return f"rounds; the model's own {own_optimizer}"
     mode = {
+        "rounds": "rounds",
         "async": "async",
         "bounded": f"bounded at {job.max_staleness} versions stale",
         "sync": f"sync with {job.workers} gradient(s) a step (--workers)",
