@@ -17,7 +17,7 @@ class Holdings:
         return bool(self._untrained)
 
     def update(self, leases: Sequence[idl.Lease]) -> bool:
-        """Takes all that the ps says the worker holds. False if that lacks data which it has trained on and not sent."""
+        """Takes all that the ps says the worker holds. False if data that is trained but not sent is missing."""
         self._untrained, kept = deque(), 0
         for lease in map(copy.copy, leases):
             if (front := self._unsent.get((lease.generation, lease.id))) is not None:

@@ -1,4 +1,4 @@
-"""A worker's own Keras optimizer in a job of rounds: it follows the job's progress, and leaves momentum to the merge."""
+"""A worker's own Keras optimizer in rounds: it follows the job's progress, and leaves momentum to the merge."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Merges each round when it is due. No call does that, so it also happens when the call that was awaited never comes."""
+"""Merges each round when it is due. No call does that, since the call that is awaited may never come."""
 
 import time
 

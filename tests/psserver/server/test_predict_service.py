@@ -41,7 +41,8 @@ def model():
 
 @pytest.fixture
 def service(model):
-    live = LiveModel(model, lambda weights=Rig().store.shard.weights: weights)
+    weights = Rig().store.shard.weights
+    live = LiveModel(model, lambda: weights)
     return PredictService(Queue(), None, None, live, Stopwatch())
 
 
