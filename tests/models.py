@@ -95,3 +95,34 @@ def own_loss(labels, outputs):
 
 def custom(input_shape, num_classes):
     return _compiled(input_shape, num_classes, [Gain()], keras.optimizers.SGD(0.1, global_clipnorm=0.05), own_loss)
+
+
+def scheduled(input_shape, num_classes):
+    rate = keras.optimizers.schedules.PiecewiseConstantDecay([3], [0.01, 0.001])
+    middle = [layers.Dense(8, kernel_constraint="non_neg"), layers.BatchNormalization()]
+    return _compiled(input_shape, num_classes, middle, keras.optimizers.Lion(rate))
+
+
+def half_precision(input_shape, num_classes):
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.01, amsgrad=True))
+    return _compiled(input_shape, num_classes, [layers.Dense(8, dtype="mixed_float16")], optimizer)
+
+
+def with_xla(input_shape, num_classes):
+    model = small(input_shape, num_classes)
+    model.compile(keras.optimizers.SGD(0.05, 0.9, gradient_accumulation_steps=2), model.loss, jit_compile=True)
+    return model
+
+
+class _OwnSteps(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step((255 - data[0], data[1]))
+
+    def test_step(self, data):
+        return super().test_step((255 - data[0], data[1])) | {"answer": 42.0}
+
+
+def own_steps(input_shape, num_classes):
+    model = _OwnSteps([keras.Input(input_shape), *small(input_shape, num_classes).layers])
+    model.compile("nadam", "sparse_categorical_crossentropy")
+    return model

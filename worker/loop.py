@@ -45,7 +45,7 @@ class Loop:
         self._last_taken = (0, 0)
         self._in_flight: Future[idl.Receipt] | None = None
         self._sent = Outgoing({})
-        self._receipt = idl.Receipt()  # of `_sent`, once that is no longer in flight
+        self._receipt: idl.Receipt | None = None  # of `_sent`, once that is no longer in flight
         self._refused = False
         self.state = idl.JobState.TRAINING
 
@@ -91,7 +91,7 @@ class Loop:
         """The last delta is several steps of progress. If the snapshot is older, it is added here."""
         weights = list(snapshot.values())
         if (sent := self._sent).kind == idl.Kind.DELTA:
-            receipt: idl.Receipt | None = self._receipt
+            receipt = self._receipt
             if self._in_flight is not None:
                 receipt = self._in_flight.result() if self._in_flight.done() else None
             if receipt is None or (

@@ -68,7 +68,8 @@ class Rounds:
         self._batch_size, self._step_seconds = batch_size, step_seconds
         self._codec, self._overlap, self._clock = codec, overlap, clock
         self._holdings = Holdings()
-        self._plan, self._ends_at = idl.RoundPlan(), 0.0
+        self._plan: idl.RoundPlan
+        self._ends_at = 0.0
         self._base: Snapshot
         self._steps, self._busy_seconds, self._pause_seconds = 0, 0.0, 0.0  # since the last delta
         self._statistics: dict[int, Array] = {}  # the averaged tensors, as they would have been at that time

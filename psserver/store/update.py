@@ -29,7 +29,7 @@ class Update:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.arrays.values(), *self.quantised.values()))
+        return sum(a.nbytes for a in self.arrays.values()) + sum(q.nbytes for q in self.quantised.values())
 
     @classmethod
     def checked(cls, upload: idl.Upload, arrays: dict[int, Array], layout: Layout, rows: Rows) -> "Update":

@@ -109,7 +109,8 @@ def decode_lazily(
 ) -> tuple[dict[int, Array], dict[int, Quantised]]:
     """As `decode`, but tensors of four or two bits stay that small until they are added to something."""
     _check(layout, sections, len(data), repeats=False)
-    arrays, quantised = {}, {}
+    arrays: dict[int, Array] = {}
+    quantised = {}
     for section in sections:
         tensor, content, data = layout[section.tensor], data[: section.size], data[section.size :]
         if section.codec not in LOW_BIT:

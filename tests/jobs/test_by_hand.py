@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from thrift.transport import TSocket, TTransport
 import idl
 from psserver import Client, PredictClient, PSError
 from psserver.config.addresses import free_address
+from psserver.storage.folder import find_checkpoint
 from tests import models
 from tests.daemons import Daemons, assert_one_line, run, until
 from tests.files import idx_folder, stripes
@@ -37,11 +37,20 @@ def job(tmp_path_factory):
         daemons.spec, daemons.address = folder / "a.json", address
         daemons.workers = [
             daemons.start("worker-daemon", "--cluster-spec", "a.json", "--index", 0),
-            daemons.start("worker-daemon", "--cluster-spec", "b.json", "--index", 1, "--codec", "int8", "--blocking"),
+            daemons.start(
+                "worker-daemon",
+                "--cluster-spec",
+                "b.json",
+                "--index",
+                1,
+                "--codec=int8",
+                "--batch-size=9",
+                "--blocking",
+            ),
         ]
         daemons.server = daemons.start("ps-daemon", "--cluster-spec", "a.json").expect("listening on")
         with Client(daemons.spec) as client:
-            until(lambda: sum(w["updates_applied"] > 100 for w in client.get_global_status().workers) == 2)
+            until(lambda: sum(w["updates_applied"] > 5 for w in client.get_global_status().workers) == 2)
         yield daemons
 
 
@@ -138,9 +147,8 @@ def test_stop_ends_all_and_the_job_resumes_to_an_export_that_predicts_as_the_ps_
     assert list((job.folder / "out").glob("checkpoint-*"))
     for daemon in (*job.workers, job.server):
         assert daemon.wait() == 0
-        assert "hidden s" in daemon.output
-    applied = sum(int(n.replace(",", "")) for n in re.findall(r"worker-\d \(([\d,]+) samples\)", job.server.output))
-    epochs = applied // 200 + 5
+    assert all("hidden s" in worker.output for worker in job.workers)
+    epochs = find_checkpoint(str(job.folder / "out")).state["coordinator"]["cursor"] // 200 + 5
     ps = job.start("ps-daemon", "--cluster-spec", "a.json", "--epochs", epochs, "--workers", 1)
     worker = job.start("worker-daemon", "--cluster-spec", "b.json")
     ps.expect("resuming from step").expect("still serving")

@@ -34,8 +34,11 @@ def test_default_job_learns_the_digits_beside_a_users_own_worker_py(tmp_path):
     assert summary["test_accuracy"] >= 0.96
     assert summary["samples_applied"] == 35 * 1437 == sum(worker["samples_applied"] for worker in summary["workers"])
     for worker in summary["workers"]:
-        assert worker["stopwatch"]["compute"]["count"] == worker["updates_applied"] > 0
-    assert summary["stopwatch"]["apply"]["count"] == summary["updates_applied"]
+        assert worker["stopwatch"]["compute"]["count"] > worker["updates_applied"] > 0
+    assert (summary["job"]["mode"], summary["job"]["codec"], summary["advice"]) == ("rounds", "auto", None)
+    assert re.search(r"rounds of [\d.]+ s, .*; codec \w+, ", result.stdout)
+    assert re.search(r"shares of the work: worker-0 \d+%, worker-1 \d+%", result.stdout)
+    assert "hidden s" not in result.stdout
     assert f"test accuracy {summary['test_accuracy']:.4f}" in result.stdout.splitlines()[-1]
     assert re.search(r"loss \d\.\d+, [\d,]+ samples/s", result.stdout)
     test = load.for_job(Job(data="digits", seed=0)).test

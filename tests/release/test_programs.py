@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemons import PATIENCE
+from tests.daemons import PATIENCE, assert_one_line
 from tests.files import idx_folder
 
 CLIENT = """
@@ -50,6 +50,14 @@ def test_released_client_trains_a_plain_store(released, daemons, shards):
     ps, *_ = daemons.shards(shards, "--model=none", "--learning-rate=1")
     result = released("-c", CLIENT, ps.address)
     assert (result.stderr, result.stdout) == ("", "[-635.0, 0.0] [0.0, 0.0, -5.0, 0.0] 10\n")
+
+
+def test_released_worker_and_shard_are_told_by_name_that_they_are_too_old_for_rounds(released, daemons):
+    ps = daemons.ps("--model=logistic", "--servers=2").expect("listening on")
+    shard = released("-m", "psserver.server.command", "--cluster-spec", ps.address, "--servers=2", "--index=1")
+    assert_one_line(shard, 2, "ps 1 is too old for this job")
+    worker = released("-m", "worker.command", "--cluster-spec", ps.address, "--index=7")
+    assert_one_line(worker, 2, "worker-7 is too old for this job", "--mode async")
 
 
 def test_released_worker_trains_a_job_and_is_waited_for(released, daemons, tmp_path):

@@ -41,6 +41,10 @@ def test_flag_that_the_ps_decides_is_not_silently_ignored():
         job_for_worker(JobFlags(batch_size=8), JobFlags(), ps())
 
 
+def test_worker_in_rounds_may_have_its_own_batch_size():
+    assert job_for_worker(JobFlags(batch_size=8), JobFlags(), ps(mode="rounds")).batch_size == 8
+
+
 def test_ps_that_comes_back_with_another_job_is_noticed():
     check_same_job(ps(), idl.Description(job=ps(epochs=99).to_json()))
     with pytest.raises(InputError, match="different --data"):

@@ -40,6 +40,12 @@ def loop_of(daemons, *flags, loss=0.5, **job):
     return ps, trainer, Loop(session, Prefetcher(session, job.prefetch), trainer, job)
 
 
+def test_blocking_local_steps_start_from_the_workers_own_last_delta(daemons):
+    _, trainer, loop = loop_of(daemons, "--local-steps=2", local_steps=2, blocking=True, prefetch="eager")
+    loop.run()
+    assert trainer.starts == list(range(0, 20, 2))
+
+
 def test_loss_that_is_not_finite_uploads_nothing_and_a_sound_loop_then_applies_every_batch_once(daemons):
     ps, trainer, loop = loop_of(daemons, "--mode=async", "--optimizer=sgd", "--learning-rate=1", loss=np.nan)
     with pytest.raises(PSError, match="diverged"):

@@ -83,7 +83,7 @@ class StoreService(ConnectionCalls):
         member, changes = self._mark_alive(peer, session), self._lifecycle.changes
         if self._store.rounds is not None:
             self._store.rounds.observe(member, pace)
-        grant = idl.Grant()
+        grant = idl.Grant(state=self._lifecycle.state, leases=[])
 
         def is_answered() -> bool:
             nonlocal grant

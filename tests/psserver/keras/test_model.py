@@ -97,7 +97,7 @@ def test_inputs_may_be_flat_or_single_but_not_misshapen(data):
     [
         ("broken", r"models.py line \d+: ZeroDivisionError"),
         ("absent", "no function 'absent'"),
-        ("constrained", "constraint on"),
+        ("constrained", "constraint on .* only --mode rounds"),
         ("unsavable", "Keras cannot save .*get_config"),
         ("uncompiled", "compile"),
         ("too_narrow", "2 outputs, but the data has 4 classes"),
@@ -121,6 +121,19 @@ def test_unusable_model_names_the_cause(data, function, cause):
 def test_optimizer_setting_that_cannot_be_honoured_is_an_error(make, cause):
     with pytest.raises(InputError, match=cause):
         optimizers.from_keras(make(), rate_given=False)
+
+
+def test_naming_the_optimizer_under_mixed_float16_keeps_its_learning_rate():
+    wrapped = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.03))
+    with pytest.raises(InputError, match="pass --optimizer"):
+        optimizers.compiled(wrapped, Job())
+    assert optimizers.compiled(wrapped, Job(optimizer="adam")).learning_rate == 0.03
+
+
+def test_served_model_keeps_to_its_constraints(data):
+    model = ServedModel.of(Job(model=f"{models.__file__}:constrained", mode="rounds"), data)
+    model.load([np.full(tensor.shape, -1, "f4") for tensor in model.layout])
+    assert [array.max() for array in model.weights.read()] == [0, -1, -1, -1]
 
 
 def test_workers_take_gpus_in_turn_with_memory_growth():

@@ -1,11 +1,12 @@
 import pytest
 
 import idl
+from psserver.config.flags import JobFlags
 from psserver.config.job import Job
 from psserver.errors import InputError
 from psserver.observe import summary
 from psserver.optim.optimizers import Optimizer
-from psserver.server.job import settings
+from psserver.server.job import modes, settings
 
 
 def job(**flags):
@@ -71,4 +72,52 @@ def test_flag_that_would_be_ignored_is_an_error(flags):
 def test_waiting_for_over_a_fifth_names_a_flag(flags, seconds, remedy):
     timings = {phase: idl.Timing(total=total) for phase, total in (seconds | {"compute": 10}).items()}
     advice = summary.advice(idl.Status(workers=[idl.WorkerStatus(report=idl.Report(stopwatch=timings))]), job(**flags))
+    assert advice is None if remedy is None else remedy in advice
+
+
+@pytest.mark.parametrize(
+    ("flags", "before", "expected"),
+    [
+        ({}, None, ("rounds", "auto")),
+        ({"codec": "int8"}, None, ("rounds", "int8")),
+        ({"codec": "topk"}, None, ("async", "topk")),
+        ({"local_steps": 1}, None, ("async", "lossless")),
+        ({"prefetch": "timed", "codec": "auto"}, None, ("async", "lossless")),
+        ({"blocking": False}, None, ("async", "lossless")),
+        ({"mode": "sync"}, None, ("sync", "lossless")),
+        ({"model": "sparse"}, None, ("async", "lossless")),
+        ({"model": "none"}, None, ("async", "lossless")),
+        ({}, Job(mode="async"), ("async", "lossless")),
+        ({"mode": "rounds"}, Job(mode="async"), ("rounds", "auto")),
+    ],
+)
+def test_new_job_runs_in_rounds_unless_a_flag_belongs_to_steps_and_a_resumed_one_keeps_its_mode(
+    flags, before, expected
+):
+    resolved = modes.resolve(JobFlags(**flags), before)
+    assert (resolved.mode, resolved.codec) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "before", "cause"),
+    [
+        ({"mode": "rounds", "codec": "topk"}, None, "--codec topk"),
+        ({"mode": "rounds", "model": "sparse"}, None, "--model sparse"),
+        ({"local_steps": 4}, Job(mode="rounds"), "--local-steps"),
+    ],
+)
+def test_flag_of_steps_in_a_job_of_rounds_is_an_error(flags, before, cause):
+    with pytest.raises(InputError, match=f"{cause} belongs to step-by-step"):
+        modes.resolve(JobFlags(**flags), before)
+
+
+@pytest.mark.parametrize(
+    ("codec", "workers", "seconds", "remedy"),
+    [("raw", 2, 99, "--codec auto"), ("raw", 2, 5, None), ("auto", 2, 99, None), ("auto", 4, 99, "--servers")],
+)
+def test_rounds_get_only_advice_that_would_help(codec, workers, seconds, remedy):
+    report = idl.Report(stopwatch={"wait": idl.Timing(total=9), "compute": idl.Timing(total=9)})
+    worker = idl.WorkerStatus(report=report, totals=idl.Totals(samples_applied=1))
+    status = idl.Status(workers=[worker] * workers, train_seconds=seconds)
+    advice = summary.advice(status, job(mode="rounds", codec=codec), "network")
     assert advice is None if remedy is None else remedy in advice

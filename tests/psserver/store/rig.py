@@ -22,7 +22,8 @@ class Follower:
     def __init__(self, store, index):
         self.index, self.played, self.states, self._journal = index, 0, {}, store.journal
         optimizer, version = store.coordinator.rules.optimizer, store.coordinator.version
-        self.shard = Shard(optimizer, store.sharding.layouts[index], version, store.shares[index], store.shard.counts)
+        layout, state = store.sharding.layouts[index], store.shares[index]
+        self.shard = Shard(optimizer, layout, version, state, store.shard.counts, rounds=store.in_rounds)
         self.deposits = ExpiringBuffer(1 << 40, 0, lambda: 0)
 
     def play(self, count=None):

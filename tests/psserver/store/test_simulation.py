@@ -9,23 +9,26 @@ import random
 import numpy as np
 import pytest
 
+import idl
 from psserver import PSError
+from psserver.client.holdings import Holdings
+from psserver.optim import merge
 from psserver.storage import checkpoint
-from psserver.store.coordinator import Coordinator
+from psserver.store.coordinator import Coordinator, RoundRules
 from psserver.store.gate import Gate
 from psserver.store.ledger import DataPlan
 from psserver.store.update import Update
-from tests.psserver.store.rig import REFUSED, Rig
+from tests.psserver.store.rig import APPLIED, GATHERED, REFUSED, Rig
 
 GATES = {"async": Gate(), "bounded": Gate(1, 2), "sync": Gate(3, 0)}
 SCHEDULES = 300
 
 
 class Simulation:
-    def __init__(self, gate, seed, sharded=False):
+    def __init__(self, gate, seed, sharded=False, **rules):
         self.random = random.Random(seed)
         self.plan = DataPlan(self.random.randint(1, 23), self.random.randint(1, 3), self.random.randint(1, 4))
-        self.rules = {"gate": gate, "plan": self.plan}
+        self.rules = {"gate": gate, "plan": self.plan, **rules}
         # After the data come coordinates for a client that has no leases: the duplicate check is its only guard.
         self.extra = 6 if gate.gradients == 1 else 0
         self.size, self.shards = self.plan.total + self.extra, (2, 3, 4) if sharded else (1,)
@@ -127,6 +130,83 @@ class Simulation:
         in_step = np.minimum(per_step, plan.samples - place // per_step * per_step)
         counts = rig.w * np.concatenate([in_step, np.ones(self.extra)])
         return np.allclose(counts, 1, atol=1e-5) and rig.coordinator.totals.samples_applied == len(counts)
+
+
+class InRounds(Simulation):
+    """A delta is 1 at each position that was trained on. Workers train on while it travels, as real ones do."""
+
+    def __init__(self, seed, sharded=False):
+        super().__init__(Gate(), seed, sharded, rounds=RoundRules())
+
+    def deliver(self, name, sequence, coordinates, fronts, base):
+        if fronts is None:
+            return super().deliver(name, sequence, coordinates, None, base)
+        delta = np.bincount(coordinates, minlength=self.size).astype("f4")
+        update = Update(sequence, {0: delta}, idl.Kind.DELTA, base, len(coordinates), round=fronts)
+        return self.rig.send(self.rig.coordinator.mark_alive(name), update)
+
+    def claim(self, name, pace):
+        session, rounds = self.rig.join(name), self.rig.store.rounds
+        rounds.observe(session, pace)
+        return rounds.claim(session, wanted=True)[0]
+
+    def train(self, holdings, size):
+        steps = self.random.randint(0, 3)
+        return [position for _ in range(steps) if holdings for position in range(*holdings.take(size))]
+
+    def worker(self):
+        self.born += 1
+        name, sequence, holdings, unsent = f"worker{self.born}", 0, Holdings(), []
+        pace = idl.Pace(batch_size=self.random.randint(1, 4), step_seconds=self.random.choice([0.01, 0.1, 3]))
+        while True:
+            leases = self.claim(name, pace)
+            yield
+            if not holdings.update(leases):
+                holdings, unsent = Holdings(), []
+            unsent += self.train(holdings, pace.batch_size)
+            if unsent:
+                sequence += 1
+                message = name, sequence, unsent, holdings.cut(), self.rig.coordinator.version
+                unsent = self.train(holdings, pace.batch_size)
+                while (receipt := (yield from self.upload(*message))).outcome == GATHERED:
+                    pass
+                if receipt.outcome != APPLIED:
+                    holdings, unsent = Holdings(), []
+
+    def fault(self):
+        self.rig.now += 0.02
+        super().fault()
+        if self.rig.store.rounds.merge_at() <= self.rig.now and self.chance(0.5):
+            self.rig.store.merge()
+
+    def is_exact(self):
+        rig = self.run()
+        return np.array_equal(rig.w, np.ones(self.size)) and rig.coordinator.totals.samples_applied == self.size
+
+
+@pytest.fixture
+def summing_merge(monkeypatch):
+    """So that a weight counts how often its sample was applied."""
+    monkeypatch.setattr(merge, "shares", lambda speeds: [1.0] * len(speeds))
+    monkeypatch.setattr(merge, "discount", lambda _: 1.0)
+    monkeypatch.setattr(merge, "momentum", lambda *_: 0.0)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_every_sample_is_merged_once_whatever_happens(summing_merge, sharded):
+    assert [seed for seed in range(SCHEDULES) if not InRounds(seed, sharded).is_exact()] == []
+
+
+def test_simulation_of_rounds_fails_if_a_worker_keeps_steps_on_data_that_it_has_lost(summing_merge, monkeypatch):
+    update = Holdings.update
+
+    def forgetful(holdings, leases):
+        if not update(holdings, leases):
+            holdings.cut()
+        return True
+
+    monkeypatch.setattr(Holdings, "update", forgetful)
+    assert sum(not InRounds(seed).is_exact() for seed in range(100)) > 2
 
 
 @pytest.mark.parametrize("mode", GATES)

@@ -9,7 +9,7 @@ import idl
 from psserver import PSError
 from psserver.tensors.layout import DTYPES, Layout, Tensor
 from psserver.wire import blobs, codecs
-from psserver.wire.codecs.feedback import UploadEncoder
+from psserver.wire.codecs.feedback import UploadEncoder, encode_in_place
 from psserver.wire.codecs.planes import SectionWriter
 
 EXACT = (idl.Codec.RAW, idl.Codec.LOSSLESS)
@@ -63,6 +63,27 @@ def test_int8_error_follows_each_run_not_the_whole_tensor(size):
     error = np.abs(round_trip(values, idl.Codec.INT8) - values)
     assert error[:256].max() <= 1000 / 253
     assert error[256:].max(initial=0) <= 6 / 253
+
+
+@pytest.mark.parametrize(("codec", "bits", "error"), [(idl.Codec.INT4, 4, 0.115), (idl.Codec.INT2, 2, 0.35)])
+def test_few_bits_have_their_size_and_an_error_that_follows_each_run(codec, bits, error):
+    scales = np.repeat(np.float32([1e-9, 1, 0, 1e9]), 128 * 200)[:-5]
+    values = normal(len(scales)) * scales
+    decoded = round_trip(values, codec)
+    assert blobs.encode(0, values, codec).section.size == 800 * (2 + 16 * bits) + 8
+    assert not decoded[scales == 0].any()
+    assert np.sqrt(np.mean(np.square((decoded - values)[scales > 0] / scales[scales > 0]))) < error
+
+
+@pytest.mark.parametrize("codec", codecs.LOSSY)
+def test_delta_of_a_round_is_overwritten_with_what_the_ps_adds(codec):
+    values = normal(1000)
+    (sent,) = encode_in_place(layout_of(values), {0: values}, codec)
+    arrays, quantised = blobs.decode_lazily(layout_of(values), [sent.section], sent.joined())
+    for each in quantised.values():
+        each.add_to(arrays.setdefault(0, np.zeros(1000, "f4")))
+    np.testing.assert_array_equal(arrays[0], values)
+    assert not np.array_equal(values, normal(1000))
 
 
 @pytest.mark.parametrize("pattern", ["dense", "periodic", "far apart"])

@@ -1,0 +1,102 @@
+"""A worker's side of rounds against a real ps, with a replica whose answer is known."""
+
+import numpy as np
+import pytest
+
+import idl
+from psserver import Client, PSError
+from psserver.client.channel import Target
+from psserver.client.rounds import Rounds
+from psserver.client.session import Session
+from tests import models
+from tests.daemons import Daemons
+from tests.files import idx_folder
+
+BIAS, MEAN, FROZEN = 10, 7, 4  # of models.assorted
+
+
+class Replica:
+    """Each step adds the same to the last bias, and sees statistics of 5."""
+
+    loss = 0.5
+
+    def load(self, arrays):
+        self.arrays = [array.copy() for array in arrays]
+
+    def read(self):
+        return {position: self.arrays[position].copy() for position in range(5, 11)}
+
+    def add(self, changes):
+        for position, change in changes.items():
+            self.arrays[position] += change
+
+    def take_loss(self):
+        return self.loss
+
+    def step(self):
+        self.arrays[BIAS] += np.float32([1, -2, 0.3, 0])
+        self.arrays[MEAN] += 0.1 * (5 - self.arrays[MEAN])
+
+
+@pytest.fixture(scope="module")
+def ps(tmp_path_factory):
+    with Daemons(folder := tmp_path_factory.mktemp("rounds")) as daemons:
+        job = ("--model", f"{models.__file__}:assorted", "--data", idx_folder(folder / "data"), "--epochs", 10**6)
+        yield daemons.shards(2, *job, "--evaluate-every=0")[0]
+
+
+@pytest.fixture
+def client(ps):
+    with Client(ps.address) as client:
+        client.upload({"10:bias": np.zeros(4), "7:moving_mean": np.zeros(48)}, kind="parameters")
+        yield client
+
+
+@pytest.fixture
+def session(ps):
+    yield (session := Session(Target.of(ps.address, 100), idl.Codec.LOSSLESS, device="cpu"))
+    session.close()
+
+
+def steps_until(merges, session, replica, client, codec, on_merge=lambda: None):
+    """Its clock moves a tenth of a second at each step, so that rounds end without any waiting."""
+    first, steps, seen = client.get_global_status().version.step, 0, 0
+    rounds = Rounds(session, replica, 10, 0.1, codec=codec, clock=lambda: 0.1 * steps)
+    for _ in rounds.batches():
+        if (now := rounds._base.version.step - first) > seen:
+            seen = now
+            on_merge()
+        if seen >= merges:
+            return steps
+        replica.step()
+        steps += 1
+    raise AssertionError("the job ended")
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.RAW, idl.Codec.INT4, idl.Codec.INT2])
+def test_nothing_is_lost_to_the_overlap_or_the_codec(session, client, codec):
+    before, replica = client.get_global_status().samples_applied, Replica()
+    steps = steps_until(12, session, replica, client, codec)
+    session.drain()
+    merged, weights = (client.get_global_status().samples_applied - before) / 10, list(client.download().values())
+    assert 12 <= merged <= steps
+    # Each side is off by what a codec has left for the next round, however many rounds there were.
+    room = 1e-3 if codec == idl.Codec.RAW else 1.5 * steps / 12
+    np.testing.assert_allclose(weights[BIAS], merged * np.float32([1, -2, 0.3, 0]), atol=room)
+    np.testing.assert_allclose(replica.arrays[BIAS], steps * np.float32([1, -2, 0.3, 0]), atol=room)
+    np.testing.assert_allclose(weights[MEAN], 5 * (1 - 0.9**merged), rtol=1e-4)
+    np.testing.assert_allclose(replica.arrays[MEAN], 5 * (1 - 0.9**steps), rtol=1e-4)
+
+
+def test_clients_new_frozen_tensor_reaches_the_worker(session, client):
+    replica, uploads = Replica(), iter([{"4:bias": np.full(48, 7)}])
+    steps_until(6, session, replica, client, None, lambda: [client.upload(u, kind="parameters") for u in uploads])
+    assert replica.arrays[FROZEN].tolist() == [7] * 48
+
+
+def test_loss_that_is_not_finite_sends_nothing(session, client):
+    replica, before = Replica(), client.get_global_status().version
+    replica.loss = np.nan
+    with pytest.raises(PSError, match="diverged"):
+        steps_until(1, session, replica, client, None)
+    assert client.get_global_status().version == before

@@ -1,0 +1,65 @@
+"""A worker's step in rounds against Keras's own."""
+
+import keras
+import numpy as np
+import pytest
+
+from psserver.config.job import Job
+from psserver.data import load
+from psserver.keras import definition
+from psserver.keras.replica import KerasReplica
+from psserver.keras.served import ServedModel
+from psserver.optim.optimizers import Optimizer
+from tests import models
+from tests.files import idx_folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return load.for_job(Job(data=str(idx_folder(tmp_path_factory.mktemp("data")))))
+
+
+def assert_trains_as(data, function, optimizer=None, /, *, shared=False, first_step=0, **flags):
+    job = Job(f"{models.__file__}:{function}", mode="rounds", **flags)
+    reference = ServedModel.of(job, data)
+    if optimizer is not None:
+        reference.keras.compile(optimizer, reference.keras.loss)
+    replica = KerasReplica(job, *definition.for_job(job, data), Optimizer("adagrad", 0.3))
+    replica.warm_up([3, 20], shared=not shared)
+    replica.load(reference.weights.read())
+    replica.take_loss()
+    for step in range(6):
+        replica.train(replica.batch(data.train[20 * step : 20 * step + 20]), first_step + step, shared=shared)
+    history = reference.keras.fit(*replica.batch(data.train[:120]), 20, shuffle=False, verbose=0).history
+    for ours, expected in zip(replica.weights.read(), reference.weights.read(), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)
+    assert replica.take_loss() == pytest.approx(history["loss"][0], rel=1e-4)
+
+
+@pytest.mark.parametrize("function", ["assorted", "custom", "scheduled", "half_precision", "with_xla", "own_steps"])
+def test_worker_alone_trains_as_fit_does(data, function):
+    assert_trains_as(data, function)
+
+
+def test_schedule_follows_the_job_and_not_the_worker(data):
+    assert_trains_as(data, "scheduled", keras.optimizers.Lion(0.001), first_step=100)
+
+
+def test_flags_override_the_models_own_optimizer(data):
+    rate = keras.optimizers.schedules.CosineDecay(0.02, 8)
+    flags = {"learning_rate": 0.02, "decay_steps": 8, "momentum": 0.3, "clip_value": 0.01}
+    assert_trains_as(data, "scheduled", keras.optimizers.Lion(rate, 0.3, clipvalue=0.01), **flags)
+    assert_trains_as(data, "small", keras.optimizers.Adagrad(0.3), optimizer="adagrad")
+
+
+def test_momentum_goes_to_the_merge_unless_it_is_named(data):
+    assert_trains_as(data, "small_relu", keras.optimizers.Adam(beta_1=0), shared=True)
+    assert_trains_as(data, "small", keras.optimizers.SGD(0.25, 0.5), shared=True)
+    assert_trains_as(data, "small", keras.optimizers.SGD(0.05, 0.8), shared=True, momentum=0.8)
+
+
+def test_models_own_test_step_gives_the_scores(data):
+    model = ServedModel.of(Job(f"{models.__file__}:own_steps", mode="rounds"), data)
+    expected = model.keras.evaluate(model.inputs(data.test.x), data.test.y, verbose=0, return_dict=True)
+    scores = model.evaluate()
+    assert (scores["test_loss"], scores["test_answer"]) == pytest.approx((expected["loss"], 42))
