@@ -12,7 +12,7 @@ run: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/pytest -m 'not slow and not engines' $(PARALLEL) $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/.backends
 	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
 
 # Needs root. The namespace has only loopback, and everything in it ends with the tests.
@@ -39,7 +39,7 @@ bench-env: $(VENV)/.bench
 # Pins what the newest releases resolve to, from an empty environment.
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/pip install --quiet --editable '.[dev,engines,bench]'
+	build/pins/bin/pip install --quiet --editable '.[dev,backends,engines,bench]'
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/pip:
@@ -51,6 +51,6 @@ $(VENV)/.core: setup.cfg constraints.txt | $(BIN)/pip
 	$(PIP) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.dev $(VENV)/.backends $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(PIP) --editable '.[$*]'
 	@touch $@

@@ -66,7 +66,7 @@ class Placement:
 def running_job(
     flags: Sequence[object], workers: int, placement: Placement | None = None
 ) -> Iterator[tuple[Path, list[subprocess.Popen[str]]]]:
-    """The job's folder and its processes, the ps first. Each worker computes on one thread.
+    """The folder and the processes of a job that trains step by step, the ps first. Each worker computes on one thread.
 
     Workers are given the model too, if `flags` begin with it.
     """
@@ -74,7 +74,7 @@ def running_job(
     environment = os.environ | {TOKEN_VARIABLE: os.environ.setdefault(TOKEN_VARIABLE, secrets.token_hex())}
     spec = ("--cluster-spec", placement.address)
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
-        ps = command("ps-daemon", *spec, "--exit-when-done", "--workers", workers, "--out", out, *flags)
+        ps = command("ps-daemon", *spec, "--exit-when-done", "--mode=async", "--workers", workers, "--out", out, *flags)
         processes = [stack.enter_context(started([*placement.ps, *ps], env=environment))]
         for index in range(workers):
             worker = command(

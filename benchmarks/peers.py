@@ -54,7 +54,7 @@ def psserver(count: int) -> Iterator[Exchange]:
 
 def _fill(sock: socket.socket, array: Array) -> bool:
     rest = array.view(np.uint8).data
-    while rest and (count := sock.recv_into(rest)):
+    while rest and (count := sock.recv_into(rest, len(rest), socket.MSG_WAITALL)):
         rest = rest[count:]
     return not rest
 

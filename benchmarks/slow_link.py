@@ -14,7 +14,6 @@ from benchmarks import harness
 from psserver import Client, PredictClient
 from psserver.config.job import Job
 from psserver.data import load
-from psserver.wire.codecs import BY_NAME
 
 BASELINE = ("--codec", "raw", "--blocking", "--prefetch", "off")
 _SCORED = 2000  # test images behind each point of a curve
@@ -65,7 +64,7 @@ def curves(data: str) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for codec in BY_NAME:
+    for codec in ("raw", "lossless", "bf16", "int8", "topk"):
         # A constant rate: under the default warm-up, the slow codecs would never reach theirs.
         flags = ("--epochs", 20, "--codec", codec, "--learning-rate", 0.001)
         at, samples, accuracy = zip(*observe(data, flags, 40, 4), strict=True)

@@ -24,7 +24,7 @@ def calls() -> None:
     values, codecs = {"w": np.random.default_rng(0).standard_normal(50_000, np.float32)}, list(BY_NAME)
     with harness.plain_store("--optimizer", "adam", "--checkpoint-every", 1) as (address, ps):
         for count in range(1, 1001):
-            with Client(address, codecs[count % 5], ("off", "eager", "timed")[count % 3]) as client:
+            with Client(address, codecs[count % len(codecs)], ("off", "eager", "timed")[count % 3]) as client:
                 client.initialize(values)
                 client.get_global_status()
                 client.upload(values)

@@ -99,7 +99,7 @@ def custom(input_shape, num_classes):
 
 def scheduled(input_shape, num_classes):
     rate = keras.optimizers.schedules.PiecewiseConstantDecay([3], [0.01, 0.001])
-    middle = [layers.Dense(8, kernel_constraint="non_neg"), layers.BatchNormalization()]
+    middle = [layers.Dense(8, use_bias=False, kernel_constraint="non_neg"), layers.BatchNormalization()]
     return _compiled(input_shape, num_classes, middle, keras.optimizers.Lion(rate))
 
 
@@ -114,7 +114,7 @@ def with_xla(input_shape, num_classes):
     return model
 
 
-class _OwnSteps(keras.Sequential):
+class OwnSteps(keras.Sequential):
     def train_step(self, data):
         return super().train_step((255 - data[0], data[1]))
 
@@ -123,6 +123,6 @@ class _OwnSteps(keras.Sequential):
 
 
 def own_steps(input_shape, num_classes):
-    model = _OwnSteps([keras.Input(input_shape), *small(input_shape, num_classes).layers])
+    model = OwnSteps([keras.Input(input_shape), *small(input_shape, num_classes).layers])
     model.compile("nadam", "sparse_categorical_crossentropy")
     return model

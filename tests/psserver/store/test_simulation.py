@@ -197,16 +197,15 @@ def test_every_sample_is_merged_once_whatever_happens(summing_merge, sharded):
     assert [seed for seed in range(SCHEDULES) if not InRounds(seed, sharded).is_exact()] == []
 
 
-def test_simulation_of_rounds_fails_if_a_worker_keeps_steps_on_data_that_it_has_lost(summing_merge, monkeypatch):
-    update = Holdings.update
+def test_simulation_of_rounds_fails_if_a_delta_commits_its_whole_lease(summing_merge, monkeypatch):
+    admit = Coordinator.admit_round
 
-    def forgetful(holdings, leases):
-        if not update(holdings, leases):
-            holdings.cut()
-        return True
+    def admit_all(coordinator, session, update, staleness):
+        update.round = [lease for lease in session.leases if lease.id in {front.id for front in update.round}]
+        return admit(coordinator, session, update, staleness)
 
-    monkeypatch.setattr(Holdings, "update", forgetful)
-    assert sum(not InRounds(seed).is_exact() for seed in range(100)) > 2
+    monkeypatch.setattr(Coordinator, "admit_round", admit_all)
+    assert sum(not InRounds(seed).is_exact() for seed in range(20)) > 5
 
 
 @pytest.mark.parametrize("mode", GATES)
