@@ -22,7 +22,8 @@ class Padded(keras.Sequential):
     step_seconds = 0.0
 
     def train_step(self, data: Any) -> Any:
-        with tf.control_dependencies([began := tf.timestamp()]):
+        began = tf.timestamp()
+        with tf.control_dependencies([began]):
             logs = tf.function(super().train_step, jit_compile=True)(tf.nest.map_structure(tf.identity, data))
         with tf.control_dependencies(tf.nest.flatten(logs)):
             slept = tf.numpy_function(_sleep_until, [began + self.step_seconds], tf.float64)

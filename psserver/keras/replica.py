@@ -4,10 +4,11 @@ import contextlib
 import logging
 import statistics
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 import idl
 from psserver.config.job import Job
@@ -16,6 +17,7 @@ from psserver.data.samples import Samples
 from psserver.keras import backends, optimizers
 from psserver.keras.local_optimizer import LocalOptimizer
 from psserver.keras.model import Model
+from psserver.keras.weights import Weights
 from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
 from psserver.tensors.layout import Array
@@ -64,6 +66,7 @@ class KerasReplica(Model):
     def warm_up(self, sizes: Sequence[int], *, shared: bool) -> float:
         """Compiles the step for batches of these sizes, and times the last. `load` must follow."""
         batches = [self.batch(self.data.train[:size]) for size in sizes]
+        self.add({position: np.zeros(tensor.shape, tensor.dtype) for position, tensor in enumerate(self.layout)})
         with self.user_errors("in a training step"):
             if not self.keras.optimizer.built and len(self._optimizers) == 1:
                 self.keras.optimizer.build(self.keras.trainable_variables)
@@ -90,10 +93,9 @@ class KerasReplica(Model):
 
 
 @contextlib.contextmanager
-def _restoring(variables: Iterable[Any]) -> Any:
+def _restoring(variables: Iterable[Any]) -> Iterator[None]:
     """A new optimizer's slots are mostly zeros, which need no copy."""
-    saved = [(variable, value if (value := variable.numpy()).any() else None) for variable in variables]
-    saved = [(variable, None if value is None else value.copy()) for variable, value in saved]
+    saved = [(variable, value if (value := Weights.copy_of(variable)).any() else None) for variable in variables]
     yield
     for variable, value in saved:
         variable.assign(keras.ops.zeros(variable.shape, variable.dtype) if value is None else value)
