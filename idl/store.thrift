@@ -1,6 +1,7 @@
 // The Store service: weights, uploads and leases on the data.
 // Binary protocol, framed transport, multiplexed under the name "Store".
 // Field ids and method names are permanent: add, never renumber.
+// A method never gains an argument, since generated clients must pass them all.
 
 enum ErrorCode {
   INVALID = 1,       // the call is malformed, or its values are wrong
@@ -276,16 +277,19 @@ service Store {
   bool initialize(1: required list<Tensor> layout, 2: required Blob blob) throws (1: Failure failure),
 
   // The caller makes up its session id, so that it outlives a restart of the ps.
-  // The ps waits for a worker's goodbye, and keeps it for the summary. If `is_worker` is left out, a caller
-  // that names its device is one.
-  void join(1: required string session, 2: string name = "", 3: string device = "", 4: bool is_worker)
+  // The ps waits for a worker's goodbye, and keeps it for the summary. For `join`, a caller that names its
+  // device is a worker.
+  void join(1: required string session, 2: string name = "", 3: string device = "") throws (1: Failure failure),
+  void join_as(1: required string session, 2: string name = "", 3: string device = "", 4: required bool is_worker)
       throws (1: Failure failure),
   JobState heartbeat(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
   void leave(1: required string session, 2: Report report, 3: Spans spans) throws (1: Failure failure),
 
   // Calls that wait do so for a second at most, then answer with what they have.
-  // A job of rounds needs `pace`. It sizes the leases itself, and gives none if `want_leases` is 0.
-  Grant claim(1: required string session, 2: i32 want_leases = 1, 3: Pace pace) throws (1: Failure failure),
+  Grant claim(1: required string session, 2: i32 want_leases = 1) throws (1: Failure failure),
+  // In place of `claim` in a job of rounds, which sizes the leases itself.
+  Grant claim_round(1: required string session, 2: required Pace pace, 3: bool want_leases = 1)
+      throws (1: Failure failure),
 
   // `upload` waits for the step that its gradient joins; `non_blocking_upload` does not.
   Receipt upload(1: required string session, 2: required Upload upload) throws (1: Failure failure),

@@ -80,9 +80,9 @@ class Rounds:
             yield from self._train()
 
     def _claim(self, pace: idl.Pace, *, wanted: bool = True) -> idl.Grant:
-        grant: idl.Grant = self._session.main.call("claim", session=self._session.id, want_leases=wanted, pace=pace)
-        if grant.plan is None:
-            raise PSError("the ps does not run its job in rounds")
+        grant: idl.Grant = self._session.main.call(
+            "claim_round", session=self._session.id, pace=pace, want_leases=wanted
+        )
         return grant
 
     def _accept(self, grant: idl.Grant, at: float) -> bool:

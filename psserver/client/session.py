@@ -105,7 +105,7 @@ class Session:
     def _greet(self, connection: Connection) -> None:
         self._learn(connection.call("describe"))
         connection.call(
-            "join", session=self.id, name=self.name, device=self._device, is_worker=self._device is not None
+            "join_as", session=self.id, name=self.name, device=self._device, is_worker=self._device is not None
         )
 
     def _learn(self, description: idl.Description) -> None:

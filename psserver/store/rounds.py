@@ -49,12 +49,7 @@ class Rounds:
 
     # Who takes part
 
-    def observe(self, session: SessionRecord, report: idl.Pace | None) -> None:
-        if report is None:
-            raise InputError(
-                f"{session.name} is too old for this job, which runs in rounds; "
-                "upgrade psserver there, or start the ps with --mode async"
-            )
+    def observe(self, session: SessionRecord, report: idl.Pace) -> None:
         if report.batch_size < 1:
             raise InputError(f"the batch size is {report.batch_size}, expected 1 or more")
         worker = self._workers.setdefault(session.id, _Worker(session))

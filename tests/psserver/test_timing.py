@@ -1,6 +1,6 @@
 import pytest
 
-from psserver.timing import Stopwatch, table
+from psserver.timing import Stopwatch, format_timings
 
 
 class Clock:
@@ -33,4 +33,4 @@ def test_background_time_is_hidden_only_while_the_step_does_not_wait():
     assert (timings["upload"].total, timings["upload"].hidden) == (5, 3)
     assert (timings["download"].total, timings["download"].hidden) == (1, 0)
     assert timings["wait"].total == 3
-    assert table("worker", timings).splitlines()[5].split()[:4] == ["upload", "1", "5.00", "3.00"]
+    assert format_timings("worker", timings).splitlines()[5].split()[:4] == ["upload", "1", "5.00", "3.00"]

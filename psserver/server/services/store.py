@@ -62,7 +62,10 @@ class StoreService(ConnectionCalls):
 
     # Membership and leases
 
-    def join(self, peer: Peer, session: str, name: str, device: str, is_worker: bool | None) -> None:
+    def join(self, peer: Peer, session: str, name: str, device: str) -> None:
+        self.join_as(peer, session, name, device, None)
+
+    def join_as(self, peer: Peer, session: str, name: str, device: str, is_worker: bool | None) -> None:
         self._coordinator.join(session, name, device, is_worker)
         self._mark_alive(peer, session)
 
@@ -79,10 +82,23 @@ class StoreService(ConnectionCalls):
         self._coordinator.leave(member)
         self._lifecycle.notify()
 
-    def claim(self, peer: Peer, session: str, want_leases: int, pace: idl.Pace | None) -> idl.Grant:
-        member, changes = self._mark_alive(peer, session), self._lifecycle.changes
-        if self._store.rounds is not None:
-            self._store.rounds.observe(member, pace)
+    def claim(self, peer: Peer, session: str, want_leases: int) -> idl.Grant:
+        member = self._mark_alive(peer, session)
+        if self._store.in_rounds:
+            raise InputError(
+                f"{member.name} is too old for this job, which runs in rounds; "
+                "upgrade psserver there, or start the ps with --mode async"
+            )
+        return self._await_grant(member, want_leases)
+
+    def claim_round(self, peer: Peer, session: str, pace: idl.Pace, want_leases: bool) -> idl.Grant:
+        member = self._mark_alive(peer, session)
+        if self._store.rounds is None:
+            raise InputError("this job does not run in rounds; call claim")
+        self._store.rounds.observe(member, pace)
+        return self._await_grant(member, want_leases)
+
+    def _await_grant(self, member: SessionRecord, want_leases: int) -> idl.Grant:
         grant = idl.Grant(state=self._lifecycle.state, leases=[])
 
         def is_answered() -> bool:
@@ -90,7 +106,7 @@ class StoreService(ConnectionCalls):
             grant = self._grant(member, want_leases)
             return bool(grant.leases) or want_leases <= 0 or grant.state != idl.JobState.TRAINING
 
-        changes.wait_until(is_answered)
+        self._lifecycle.changes.wait_until(is_answered)
         return grant
 
     def _grant(self, member: SessionRecord, wanted: int) -> idl.Grant:

@@ -103,10 +103,13 @@ class Leader(Sole):
 
     # For the other shards
 
-    def attach(self, peer: Peer, index: int, address: str, knows_rounds: bool) -> idl.Share:
-        self._check_index(index)
-        if self.store.in_rounds and not knows_rounds:
+    def attach(self, peer: Peer, index: int, address: str) -> idl.Share:
+        if self.store.in_rounds:
             raise InputError(f"ps {index} is too old for this job, which runs in rounds; upgrade psserver there")
+        return self.attach_for_any_mode(peer, index, address)
+
+    def attach_for_any_mode(self, peer: Peer, index: int, address: str) -> idl.Share:
+        self._check_index(index)
         if index in self._following:
             log.warning("warning: ps %d has lost its share; all shards go back to the last checkpoint", index)
             self._out_of_step.set()

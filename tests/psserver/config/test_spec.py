@@ -62,7 +62,7 @@ def test_job_section_is_read_like_flags_with_paths_beside_the_spec(tmp_path):
         ('{"ps": ["a:1"], "job": {"epoch": 3}}', "did you mean 'epochs'"),
         ('{"ps": ["a:1"], "job": {"epochs": 2.5}}', "epochs: '2.5' is not a whole number"),
         ('{"ps": ["a:1"], "job": {"learning_rate": NaN}}', "not a number"),
-        ('{"ps": ["a:1"], "job": {"codec": "zip"}}', "not one of raw"),
+        ('{"ps": ["a:1"], "job": {"codec": "zip"}}', "not one of auto, raw"),
         (b"ps: [a:1]\n# caf\xe9", "line 2 is not UTF-8"),
         (b"\x00\x01", "neither JSON nor YAML"),
     ],

@@ -15,7 +15,7 @@ def warnings(*scores, best=None, schedule="constant"):
         "mean_staleness": 4.0,
         "version": {"step": len(points)},
         "advice": None,
-        "job": {"schedule": schedule},
+        "job": {"schedule": schedule, "mode": "async"},
         "evaluations": points,
         "best": None if best is None else points[best],
     }
@@ -54,3 +54,22 @@ def test_remedy_already_taken_is_not_advised():
 )
 def test_only_a_far_worse_end_gets_a_warning(scores, warned):
     assert len(warnings(*scores)) == warned
+
+
+def test_job_in_rounds_ends_with_each_machines_share_and_names_those_that_did_not_help():
+    samples = [("worker-0", 500), ("worker-1", 200), ("worker-1", 280), ("worker-2", 20), ("evaluator-0", 0)]
+    summary = {
+        "samples_applied": 1000,
+        "train_seconds": 2.0,
+        "version": {"step": 40},
+        "job": {"mode": "rounds"},
+        "workers": [{"name": name, "samples_applied": count, "step": {}} for name, count in samples],
+        **{"advice": None, "best": None, "evaluations": [], "test_loss": 0.25},
+    }
+    assert closing_lines(summary, "out") == [
+        "applied 1,000 samples in 2.0 s (500 samples/s), in 40 rounds",
+        "shares of the work: worker-0 50%, worker-1 48%, worker-2 2%",
+        "did not help, with under 5% of the busiest worker's samples: worker-2",
+        "wrote model.keras and summary.json to out",
+        "test loss 0.2500",
+    ]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from psserver import Client, PSError
-from psserver.wire.codecs import BY_NAME
 from tests.daemons import Daemons, assert_one_line, run, until
 from tests.sockets import Relay
 
@@ -53,7 +52,7 @@ def test_sync_steps_on_three_shards_give_the_same_bits_as_on_one(daemons):
 
 
 @pytest.mark.parametrize("prefetch", ["off", "timed"])
-@pytest.mark.parametrize("codec", BY_NAME)
+@pytest.mark.parametrize("codec", ["raw", "lossless", "bf16", "int8", "topk"])
 def test_every_snapshot_is_one_whole_version(three, codec, prefetch):
     def work(_):
         with Client(three[0].address, codec, prefetch) as client, Client(three[0].address) as exact:
@@ -72,8 +71,9 @@ def test_every_snapshot_is_one_whole_version(three, codec, prefetch):
         assert (client.download()["big"] == -30).all()
 
 
-def test_topk_through_shards_loses_nothing(three):
-    with Client(three[0].address, "topk") as client:
+@pytest.mark.parametrize("codec", ["topk", "int4", "int2"])
+def test_codec_of_changes_loses_nothing_through_shards(three, codec):
+    with Client(three[0].address, codec) as client:
         client.upload(WEIGHTS, kind="parameters")
         client.upload(sent := gradients(0))
         for _ in range(150):
