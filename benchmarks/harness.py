@@ -19,6 +19,7 @@ from psserver.config.security import TOKEN_VARIABLE
 
 FASHION = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OMP_NUM_THREADS": "1"}
+IMPORTABLE = {"PYTHONPATH": str(Path(__file__).parents[1])}  # for daemons that load a model from this package
 
 
 def command(name: str, *arguments: object) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import FASHION, ONE_THREAD, command, star, started
+from benchmarks.harness import FASHION, IMPORTABLE, ONE_THREAD, command, star, started
 from benchmarks.speedup.task import Task, recorded
 from psserver.config.security import TOKEN_VARIABLE
 
@@ -39,7 +39,7 @@ def step_by_step(task: Task, machines: Machines) -> dict[str, Any]:
 
 def _train(task: Task, machines: Machines, function: str, flags: Sequence[str]) -> dict[str, Any]:
     count = len(machines.slowdowns)
-    environment = os.environ | ONE_THREAD | {TOKEN_VARIABLE: secrets.token_hex(), "PYTHONPATH": str(_MODELS.parents[2])}
+    environment = os.environ | ONE_THREAD | IMPORTABLE | {TOKEN_VARIABLE: secrets.token_hex()}
     with star(1 + count, machines.megabits) as (_, hosts), contextlib.ExitStack() as stack:
         out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         common = ("--cluster-spec", hosts[0].address, "--model", f"{_MODELS}:{function}")

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import FASHION, ONE_THREAD, command, started
+from benchmarks.harness import FASHION, IMPORTABLE, ONE_THREAD, command, started
 from benchmarks.speedup.alone import SEEDS
 from benchmarks.speedup.task import SAMPLES, Task
 from psserver import Client
@@ -25,7 +25,7 @@ def _accuracy(seed: int, *, faults: bool) -> float:
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
 
         def start(*arguments: object) -> subprocess.Popen[str]:
-            environment = os.environ | ONE_THREAD | _TASK.as_environment()
+            environment = os.environ | ONE_THREAD | IMPORTABLE | _TASK.as_environment()
             return stack.enter_context(started(command(*arguments), env=environment))
 
         def await_progress(share: float) -> None:

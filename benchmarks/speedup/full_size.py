@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import ONE_THREAD, command, started
+from benchmarks.harness import IMPORTABLE, ONE_THREAD, command, started
 from benchmarks.memory import peak_bytes
 from psserver import Client
 from psserver.config.addresses import free_address
@@ -58,8 +58,8 @@ def _job(function: str, *flags: object) -> Iterator[tuple[Client, list[psutil.Pr
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
         commands = [command("ps-daemon", *common, "--workers", WORKERS, "--out", out, *flags)]
         commands += [command("worker-daemon", *common, "--connect-timeout", 300)] * WORKERS
-        daemons = [stack.enter_context(started(each, env=os.environ | ONE_THREAD)) for each in commands]
-        with Client(address, timeout=300) as client:
+        daemons = [stack.enter_context(started(each, env=os.environ | ONE_THREAD | IMPORTABLE)) for each in commands]
+        with Client(address) as client:
             yield client, [psutil.Process(daemon.pid) for daemon in daemons]
 
 
