@@ -16,7 +16,7 @@ from benchmarks.memory import peak_bytes
 from psserver import Client
 from psserver.config.addresses import free_address
 
-WORKERS, _WIDTH, _LAYERS, _ROUNDS = 4, 2048, 6, 8
+WORKERS, _WIDTH, _LAYERS, _ROUNDS = 4, 2048, 6, 4
 _BYTES = 4 * _LAYERS * _WIDTH**2
 
 
@@ -70,9 +70,9 @@ def _await_round(client: Client, number: int) -> Any:
 
 
 def cpu() -> None:
-    with _job("idle", "--epochs", 1000, "--evaluate-every", 0) as (client, processes):
-        first, before = _await_round(client, 5), [sum(each.cpu_times()[:2]) for each in processes]
-        last = _await_round(client, 5 + _ROUNDS)
+    with _job("idle", "--epochs", 100, "--evaluate-every", 0) as (client, processes):
+        first, before = _await_round(client, 3), [sum(each.cpu_times()[:2]) for each in processes]
+        last = _await_round(client, 3 + _ROUNDS)
         ps, *workers = (sum(each.cpu_times()[:2]) - then for each, then in zip(processes, before, strict=True))
         deltas = last.updates_applied - first.updates_applied
         print(f"CPU for a round: a worker {sum(workers) / deltas:.2f} s, the ps {ps * WORKERS / deltas:.2f} s")
@@ -84,10 +84,10 @@ def cpu() -> None:
 def memory() -> None:
     def peaks(function: str, epochs: int) -> list[int]:
         with _job(function, "--epochs", epochs, "--checkpoint-every", 10) as (client, processes):
-            _await_round(client, _ROUNDS)
+            _await_round(client, 2 * _ROUNDS)
             return [peak_bytes(each.pid) for each in processes]
 
-    (ps, *workers), (empty, *_) = peaks("large", 40), peaks("tiny", 1000)
+    (ps, *workers), (empty, *_) = peaks("large", 20), peaks("tiny", 1000)
     fit = int(subprocess.check_output([sys.executable, "-m", __spec__.name, "fit"], env=os.environ | ONE_THREAD))
     print(f"peak memory, in model sizes: the ps {(ps - empty) / _BYTES:.1f} above a ps with a tiny model, ", end="")
     print(f"which has {empty / _BYTES:.1f}; a worker {(max(workers) - fit) / _BYTES:.1f} above plain fit")

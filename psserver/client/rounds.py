@@ -19,6 +19,7 @@ from psserver.client.outgoing import Outgoing
 from psserver.client.session import Session
 from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
+from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Version
 
 
@@ -110,6 +111,7 @@ class Rounds:
             self._base, weights = snapshot, list(snapshot.values())
             self._replica.load(weights)
             self._replica.take_loss()
+        buffers.drop_unused()  # a whole download's is as large as the model, and is not needed again
         self._statistics = {p: weights[p] for p, tensor in enumerate(self._layout) if tensor.role == idl.Role.AVERAGED}
         return True
 
@@ -149,7 +151,7 @@ class Rounds:
                 f"training diverged: the loss is {loss} after round {self._base.version.step}; lower --learning-rate"
             )
         weights, start = self._replica.read(), self._statistics
-        self._statistics = {position: weights[position] for position in start}
+        self._statistics = {position: weights[position].copy() for position in start}
         arrays = weights | batch_statistics(self._layout, start, weights, self._steps)
         outgoing = Outgoing(
             arrays, idl.Kind.DELTA, self._base.version, steps=self._steps, loss=loss, round=self._holdings.cut()

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 
-import idl
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
@@ -78,8 +77,7 @@ class KerasReplica(Model):
                 return time.monotonic() - began
 
     def read(self) -> dict[int, Array]:
-        weights = enumerate(self.keras.weights)
-        return {p: self.weights.copy_of(weight) for p, weight in weights if self.layout[p].role != idl.Role.FROZEN}
+        return self.weights.read_live()
 
     def add(self, changes: Mapping[int, Array]) -> None:
         self.weights.add(changes)

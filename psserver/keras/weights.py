@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
 import idl
 from psserver.keras import backends, roles
+from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout
 
 
 class Weights:
     def __init__(self, model: Any, layout: Layout) -> None:
-        self._model, self._variables = model, list(model.weights)
+        self._model, self._layout, self._variables = model, layout, list(model.weights)
         self._live = [p for p, tensor in enumerate(layout) if tensor.role != idl.Role.FROZEN]
         self._frozen = {p: self.copy_of(self._variables[p]) for p, t in enumerate(layout) if t.role == idl.Role.FROZEN}
         live = [self._variables[position] for position in self._live]
@@ -21,9 +21,14 @@ class Weights:
 
     @staticmethod
     def copy_of(variable: Any) -> Array:
-        if keras.backend.backend() == "tensorflow":
-            return np.asarray(variable.value.numpy(), order="C")  # which copies
-        return np.array(keras.ops.convert_to_numpy(variable), order="C")
+        return np.array(backends.current().view(variable), order="C")
+
+    def read_live(self) -> dict[int, Array]:
+        """Copies of those that are not frozen, in a buffer that is reused once they are gone."""
+        arrays = dict(zip(self._live, buffers.allocate_tensors([self._layout[p] for p in self._live]), strict=True))
+        for position, array in arrays.items():
+            array[...] = backends.current().view(self._variables[position])
+        return arrays
 
     def read(self) -> list[Array]:
         return list(map(self.copy_of, self._variables))

@@ -6,6 +6,7 @@ Tables are the exception. They change in place, and are read only by whoever hol
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
@@ -16,6 +17,7 @@ import idl
 from psserver.optim import merge
 from psserver.optim.optimizers import RULES, Optimizer
 from psserver.store.update import Update
+from psserver.tensors import buffers
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
 
 T = TypeVar("T")
@@ -120,6 +122,7 @@ class Shard:
         if not rounds:  # there, only a client's gradient needs them
             self._make_slots()
         self._gathered: dict[tuple[int, int], _Mean] = {}
+        self._lent = weakref.WeakValueDictionary[int, Array]()  # velocities that a checkpoint is still reading
         self._held_deltas: dict[int, Array] = {}
         self._held_statistics: dict[int, _Mean] = {}
 
@@ -194,8 +197,12 @@ class Shard:
                 mean.steps += update.steps
 
     def _held_delta(self, position: int) -> Array:
-        if position not in self._held_deltas:
-            self._held_deltas[position] = np.zeros_like(self.weights.arrays[position])
+        if not self._held_deltas:
+            layout = self.weights.layout
+            arrays = buffers.allocate_tensors([layout[p] for p in layout.trainable])
+            self._held_deltas = dict(zip(layout.trainable, arrays, strict=True))
+            for array in arrays:
+                array.fill(0)
         return self._held_deltas[position]
 
     def merge(self, momentum: float) -> None:
@@ -205,6 +212,8 @@ class Shard:
 
         def merged() -> dict[int, Array]:
             for position, delta in deltas.items():
+                if self._lent.pop(position, None) is not None:
+                    self._velocity[position] = self._velocity[position].copy()
                 merge.apply(self.weights.arrays[position], delta, self._velocity[position], momentum)
             for position, mean in statistics.items():
                 self._blend(position, mean)
@@ -233,12 +242,19 @@ class Shard:
             arrays[position] = self.weights.arrays[position]
         self.weights = self.weights.successor(arrays, replaced=True)
 
+    def _lend(self, position: int) -> Array:
+        """The velocity itself. A merge copies it only if this array, or a view of it, is still alive by then."""
+        velocity = self._velocity[position]
+        return self._lent.setdefault(position, np.frombuffer(velocity.data, velocity.dtype))
+
     def state(self, *, slots: bool) -> list[Array]:
         """Arrays that later updates cannot change."""
         weights = self.weights
 
         def copy() -> list[Array]:
-            copies = [a.copy() for a in itertools.chain(self._velocity.values(), *self._slots)] if slots else []
+            copies = (
+                [*map(self._lend, self._velocity), *(a.copy() for a in itertools.chain(*self._slots))] if slots else []
+            )
             return [*weights.with_table_copies(weights.layout.tables).arrays, *copies]
 
         return self._run(copy, weights.layout.nbytes if slots or weights.layout.tables else 0)

@@ -4,13 +4,15 @@ A buffer returns here when the last array or memoryview of it dies, so nobody fr
 no reader can see it change. Any thread may allocate: single deque operations are atomic.
 """
 
+import itertools
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
 from psserver.limits import MIB
-from psserver.tensors.layout import Array
+from psserver.tensors.layout import Array, Tensor
 
 _SMALLEST, _LARGEST = MIB // 8, 512 * MIB
 _ALIGNMENT = 64  # TensorFlow copies an array that is aligned to less
@@ -29,6 +31,17 @@ def allocate(size: int) -> Array:
     array = np.frombuffer(storage, np.uint8, size)
     weakref.finalize(array, _free.append, storage).atexit = False
     return array
+
+
+def allocate_tensors(tensors: Sequence[Tensor]) -> list[Array]:
+    """Uninitialised and aligned, in one buffer."""
+    sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
+    space, starts = allocate(sum(sizes)), itertools.accumulate(sizes, initial=0)
+    return [space[at : at + t.nbytes].view(t.dtype).reshape(t.shape) for t, at in zip(tensors, starts, strict=False)]
+
+
+def drop_unused() -> None:
+    _free.clear()
 
 
 def _take(capacity: int) -> memoryview:

@@ -85,8 +85,8 @@ def decode(
 ) -> dict[int, Array]:
     """Writable arrays by position; they take over `data`. A change is added to `base`, or else to zero."""
     _check(layout, sections, len(data), repeats=base is not None)
-    coded = {section.tensor for section in sections if section.codec != idl.Codec.RAW}
-    space = buffers.allocate(sum(_padded(layout[position]) for position in coded)) if coded else data
+    coded = list({section.tensor for section in sections if section.codec != idl.Codec.RAW})
+    space = dict(zip(coded, buffers.allocate_tensors([layout[p] for p in coded]), strict=True)) if coded else {}
     arrays: dict[int, Array] = {}
     for section in sections:
         position, tensor = section.tensor, layout[section.tensor]
@@ -95,8 +95,7 @@ def decode(
             arrays[position] = _viewed(content, tensor)
             continue
         if position not in arrays:
-            arrays[position] = space[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
-            space = space[_padded(tensor) :]
+            arrays[position] = space[position]
             if section.codec in ADDITIVE:
                 arrays[position][...] = 0 if base is None else base[position]
         with _naming(tensor):
@@ -129,10 +128,6 @@ def _naming(tensor: Tensor) -> Iterator[None]:
         yield
     except PSError as error:
         raise PSError(f"the blob of tensor {tensor.name!r} is corrupt: {error}") from None
-
-
-def _padded(tensor: Tensor) -> int:
-    return tensor.nbytes + -tensor.nbytes % 64
 
 
 def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeats: bool) -> None:

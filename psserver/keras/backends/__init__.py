@@ -17,6 +17,9 @@ class Backend(Protocol):
     def compiled(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
         """A function of a batch that trains nothing."""
 
+    def view(self, variable: Any) -> Array:
+        """Its value, which may share the variable's memory until the next step."""
+
     def assigner(self, variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array]], None]: ...
 
     def training_step(self, model: Any, progress: Sequence[Any], signature: Sequence[Any]) -> Step:

@@ -26,6 +26,11 @@ def compiled(function: Callable[..., Any], signature: Sequence[Any]) -> Callable
     return run
 
 
+def view(variable: Any) -> Array:
+    values: Array = keras.ops.convert_to_numpy(variable)
+    return values
+
+
 def assigner(variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array]], None]:
     def assign(arrays: Sequence[Array]) -> None:
         for variable, array in zip(variables, arrays, strict=True):

@@ -1,5 +1,6 @@
 """TensorFlow: one traced call for each thing, since a call costs as much as a small model's step."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,19 +11,35 @@ from psserver.tensors.layout import Array
 
 LOSS_IS_A_RUNNING_MEAN = True
 
+_LARGE = 1 << 18  # values
+
 
 def compiled(function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
     traced: Callable[..., Any] = tf.function(function, input_signature=signature)
     return traced
 
 
-def assigner(variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array]], None]:
-    def assign(values: list[Any]) -> None:
-        for variable, value in zip(variables, values, strict=True):
-            (variable.value.assign_add if add else variable.value.assign)(value)
+def view(variable: Any) -> Array:
+    return np.asarray(variable.value.value())
 
-    traced = tf.function(assign, autograph=False)
-    return lambda arrays: traced([tf.convert_to_tensor(array) for array in arrays])
+
+def assigner(variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array]], None]:
+    """Large tensors go one by one, or TensorFlow would hold a copy of the whole model."""
+    setters = [variable.value.assign_add if add else variable.value.assign for variable in variables]
+    small = [place for place, variable in enumerate(variables) if math.prod(variable.shape) < _LARGE]
+    large = sorted(set(range(len(variables))) - set(small))
+
+    def assign_small(values: list[Any]) -> None:
+        for place, value in zip(small, values, strict=True):
+            setters[place](value, read_value=False)
+
+    def assign(arrays: Sequence[Array]) -> None:
+        traced([tf.convert_to_tensor(arrays[place]) for place in small])
+        for place in large:
+            setters[place](arrays[place], read_value=False)
+
+    traced = tf.function(assign_small, autograph=False)
+    return assign
 
 
 def training_step(

@@ -54,18 +54,19 @@ class Evaluation:
 
     def score_versions(self) -> PSError | None:
         traced = False
-        for position, weights in self._waiting:
+        while True:
+            self._waiting.peek()  # no name holds the version, so it is freed once it is scored
             if self._lifecycle.all_applied.is_set() and self._job.evaluate_every is None:
+                self._waiting.get()
                 continue
             began = time.monotonic()
             try:
-                self._check(self._score(position, weights))
+                self._check(self._score(*self._waiting.get()))
             except PSError as error:
                 return error
             # The first includes tracing the model, which says nothing of the next.
             self._affordable_at, traced = began + traced * (time.monotonic() - began) / _CHEAP, True
             self._lifecycle.changes.announce()
-        return None
 
     def final(self) -> "Scores":
         """Writes model.keras, too."""

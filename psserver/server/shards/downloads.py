@@ -86,6 +86,8 @@ class SharedView:
             return sections
         if any(start == held for start, _ in self._log):
             return sections + [section for start, delta in self._log if start >= held for section in delta]
+        if request.codec in LOW_BIT and self._step == self._copied:  # as at a job's start; this needs no copy
+            return sections + raw_sections(weights, idl.Download(tensors=list(self.view)))
         return sections + [self._whole_view.section(weights, p, view) for p, view in self.view.items()]
 
     def _advance(self, weights: Snapshot, codec: int, *, newcomer: bool) -> None:

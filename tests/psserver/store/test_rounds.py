@@ -143,6 +143,15 @@ def test_checkpoint_keeps_the_velocity_and_the_slots_of_a_clients_gradients(shar
     assert resumed.w == job.w
 
 
+def test_later_merges_leave_a_checkpoint_as_it_was():
+    job = Job(0.1, 0.1)
+    job.round(1, 1)
+    views = [array[:] for array in job.checkpoint().arrays]
+    before = [view.copy() for view in views]
+    job.round(5, 5)
+    np.testing.assert_array_equal(views, before)
+
+
 def test_job_may_change_its_mode_and_only_rounds_need_the_second_format():
     steps = Rig(optimizer=Optimizer("momentum", 1, 0.5), plan=DataPlan(100_000, 1, 10))
     steps.upload(steps.join("a"))
