@@ -54,7 +54,8 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     commands.start_daemon()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it says goodbye, and its leases move at once
+    for signum in commands.ending_signals():  # so that it says goodbye, and its leases move at once
+        signal.signal(signum, signal.default_int_handler)
     return commands.run("worker-daemon", lambda: _work(args))
 
 

@@ -58,9 +58,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.engine is None and (task := environment.assignment()) is not None:
         _take_part(args, task)
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup is respected
-            signal.signal(signum, signal.default_int_handler)
+    for signum in commands.ending_signals():
+        signal.signal(signum, signal.default_int_handler)
     plan = plan_from(args)
     if args.engine == "slurm" and not slurm.in_allocation():
         slurm.submit(plan, args.slurm_options or "", [*sys.argv[1:], f"--out={plan.job.out}"])

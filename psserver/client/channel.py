@@ -4,6 +4,7 @@ Every call in the protocol is safe to repeat, so a failed one is simply run agai
 """
 
 import contextlib
+import os
 import random
 import ssl
 import threading
@@ -44,10 +45,19 @@ class Channel:
     def __init__(self, target: Target, greet: Callable[[Connection], None] = lambda _: None) -> None:
         """`greet` runs first on every new connection."""
         self._target = target
-        self._greet = greet
+        self._greet, self._pid = greet, os.getpid()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._connection: Connection | None = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Through a fork. The socket and the session are then still the parent's."""
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise InputError("this client was made before a fork; make a new one in each process")
 
     def call(self, method: str, /, **arguments: Any) -> Any:
         return self.run(lambda connection: connection.call(method, **arguments))
@@ -60,6 +70,7 @@ class Channel:
         return None
 
     def run(self, action: Callable[[Connection], T], patience: float | None = None) -> T:
+        self.check_process()
         patience = self._target.patience if patience is None else patience
         failing_since, pause = None, 0.01
         while True:
@@ -117,6 +128,8 @@ class Channel:
 
     def close(self) -> None:
         """Also ends a call that another thread is making."""
+        if self.is_inherited:
+            return
         self._closed.set()
         if (connection := self._connection) is not None:
             connection.interrupt()

@@ -75,6 +75,7 @@ class Prefetcher:
 
     def next(self, *, fresh: bool = False) -> Snapshot:
         """With `fresh`, the weights as they are now rather than as they were prefetched."""
+        self._channel.check_process()
         if self._mode == "off":
             self._misses += 1
             self._session.drain()

@@ -151,6 +151,7 @@ class Session:
         self._background_thread = threading.current_thread()
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
+        self.main.check_process()
         self._room.acquire()
         with self._queueing:
             try:
@@ -163,6 +164,7 @@ class Session:
 
     def drain(self) -> None:
         """Wait for all that has been queued so far."""
+        self.main.check_process()
         if threading.current_thread() is self._background_thread:
             return  # a future's callback, which the queue is itself waiting for
         if (future := self._last_queued) is not None and not future.done():
@@ -273,6 +275,8 @@ class Session:
 
     def close(self, report: idl.Report | None = None, *, finish: bool = True) -> None:
         """With `finish`, queued calls are completed first; otherwise they fail."""
+        if self.main.is_inherited:
+            return
         self._background.shutdown(wait=finish)
         for channel in self._channels:
             if channel is not self.control:

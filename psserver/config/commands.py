@@ -68,6 +68,11 @@ def index_from_flags(args: argparse.Namespace, *roles: str) -> int | None:
     return task.index
 
 
+def ending_signals() -> list[signal.Signals]:
+    """Those that ask for a clean end. A closed terminal is one, except under nohup."""
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+
+
 def exec_daemon(module: str, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with one of our daemons."""
     sys.stdout.flush()

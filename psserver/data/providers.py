@@ -1,7 +1,13 @@
 """Data that code provides: the sets known by name, and a user's own function."""
 
 import contextlib
+import fcntl
+import io
+import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +46,7 @@ def _downloaded(name: str) -> Split:
     import keras
 
     try:
-        with contextlib.redirect_stdout(sys.stderr if sys.stderr.isatty() else None):  # its progress bar
+        with _one_at_a_time(), contextlib.redirect_stdout(sys.stderr if sys.stderr.isatty() else io.StringIO()):
             parts = getattr(keras.datasets, name.replace("-", "_")).load_data()
     except Exception as error:  # Keras raises a bare Exception
         raise InputError(f"Keras cannot download {name} ({first_line(error)}); give --data a copy of it") from None
@@ -48,6 +54,14 @@ def _downloaded(name: str) -> Split:
         Samples(x, cifar.named(y.reshape(-1))) if name == "cifar10" else Samples(x[..., None], y) for x, y in parts
     )
     return train, test
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Daemons start together, and Keras downloads and unpacks in place."""
+    with Path(tempfile.gettempdir(), f"psserver-download-{os.getuid()}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _from_function(source: str) -> Split:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import signal
 import socket
 import sys
 import time
@@ -15,6 +14,7 @@ from gevent.queue import Queue
 from predictor import events
 from predictor.forecast import Forecaster
 from psserver import limits
+from psserver.config import commands
 from psserver.config.spec import Address
 from psserver.observe.history import History
 from psserver.server.job.checkpoints import Checkpoints
@@ -54,7 +54,7 @@ def _serving(
 ) -> Iterator[Event]:
     """Gives the event that a signal sets."""
     signalled = Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in commands.ending_signals():
         gevent.signal_handler(number, signalled.set)
     with contextlib.closing(Listener(sock, options.policy, new_peer, role.elsewhere, Shards=role, **services)):
         log.info(

@@ -1,5 +1,6 @@
 """Merges each round when it is due. No call does that, since the call that is awaited may never come."""
 
+import math
 import time
 
 from psserver.server.job.lifecycle import Lifecycle
@@ -11,8 +12,8 @@ def keep_merging(role: Sole, lifecycle: Lifecycle, stopwatch: Stopwatch) -> None
     rounds = role.store.rounds
     assert rounds is not None
     while True:
-        if (seconds := rounds.merge_at() - time.monotonic()) > 0 or lifecycle.closed:
-            lifecycle.changes.wait(max(seconds, lifecycle.closed))
+        if (seconds := math.inf if lifecycle.closed else rounds.merge_at() - time.monotonic()) > 0:
+            lifecycle.changes.wait(seconds)
             continue
         with role.writer:
             if not lifecycle.closed:  # the last checkpoint holds every delta that was acknowledged

@@ -1,4 +1,6 @@
 import signal
+import subprocess
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -212,3 +214,28 @@ def test_unreachable_ps_and_closed_client_raise_ps_errors(client):
     for call in (client.download, client.non_blocking_download, client.get_global_status):
         with pytest.raises(PSError, match="closed"):
             call()
+
+
+FORKING = """
+import os, sys
+from psserver import Client, PSError
+
+with Client(sys.argv[1], prefetch="timed") as client:
+    client.initialize({"w": [0.0]})
+    client.non_blocking_upload({"w": [1]}).result()
+    client.download()
+    if not os.fork():
+        for call in (client.upload, client.non_blocking_upload, client.exchange, lambda _: client.download()):
+            try:
+                call({"w": [100]})
+            except PSError as error:
+                print(error)
+        sys.exit()
+    os.wait()
+    print(client.exchange({"w": [1]})["w"])
+"""
+
+
+def test_client_refuses_calls_after_a_fork_and_goes_on_in_the_parent(ps):
+    result = subprocess.run([sys.executable, "-c", FORKING, ps.address], capture_output=True, text=True, timeout=60)
+    assert result.stdout == 4 * "this client was made before a fork; make a new one in each process\n" + "[-2.]\n"

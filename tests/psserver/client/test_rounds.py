@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import trustme
 
 import idl
 from psserver import Client, PSError
@@ -40,21 +41,27 @@ class Replica:
 
 @pytest.fixture(scope="module")
 def ps(tmp_path_factory):
+    """On two shards, under TLS."""
     with Daemons(folder := tmp_path_factory.mktemp("rounds")) as daemons:
+        authority = trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "ps.pem")
+        authority.cert_pem.write_to_path(folder / "ca.pem")
         job = ("--model", f"{models.__file__}:assorted", "--data", idx_folder(folder / "data"), "--epochs", 10**6)
-        yield daemons.shards(2, *job, "--evaluate-every=0")[0]
+        first, _ = daemons.shards(2, *job, "--evaluate-every=0", "--tls-cert=ps.pem", "--tls-ca=ca.pem")
+        (folder / "ps.yaml").write_text(f"ps: ['{first.address}']\ntls_ca: ca.pem")
+        yield folder / "ps.yaml"
 
 
 @pytest.fixture
 def client(ps):
-    with Client(ps.address) as client:
+    with Client(ps) as client:
         client.upload({"10:bias": np.zeros(4), "7:moving_mean": np.zeros(48)}, kind="parameters")
         yield client
 
 
 @pytest.fixture
 def session(ps):
-    yield (session := Session(Target.of(ps.address, 100), idl.Codec.LOSSLESS, device="cpu"))
+    yield (session := Session(Target.of(ps, 100), idl.Codec.LOSSLESS, device="cpu"))
     session.close()
 
 

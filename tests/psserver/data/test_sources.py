@@ -75,16 +75,20 @@ def test_function_gives_arrays_with_or_without_a_test_part(tmp_path):
 
 
 def test_set_by_name_comes_through_keras_own_loader(tmp_path, monkeypatch):
-    """Only the download is replaced, by a file of the same form."""
+    """Only the address is replaced, by that of a file of the same form."""
     import keras
 
     (x, y), (x_test, y_test) = stripes(20, 0), stripes(8, 1)
     np.savez(tmp_path / "mnist.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+
+    def download(name):
+        return keras.utils.get_file(origin=(tmp_path / name).as_uri(), cache_dir=tmp_path)
+
     loader = keras.datasets.mnist.load_data.__globals__
-    monkeypatch.setitem(loader, "get_file", lambda *_, **__: tmp_path / "mnist.npz")
+    monkeypatch.setitem(loader, "get_file", lambda *_, **__: download("mnist.npz"))
     data = read("mnist")
     assert (data.input_shape, len(data.train), len(data.test)) == ((8, 8, 1), 20, 8)
-    monkeypatch.setitem(loader, "get_file", lambda *_, **__: open(tmp_path / "no route"))  # noqa: PTH123, SIM115
+    monkeypatch.setitem(loader, "get_file", lambda *_, **__: download("absent.npz"))
     with pytest.raises(InputError, match="Keras cannot download mnist"):
         read("mnist")
 

@@ -40,6 +40,19 @@ def saved(daemons):
     return ps
 
 
+def test_closed_terminal_checkpoints_too(daemons):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    ps = daemons.plain_store()
+    signal.signal(signal.SIGHUP, before)
+    with Client(ps.address) as client:
+        client.initialize({"w": ONES})
+        client.upload({"w": 3 * ONES})
+        ps.signal(signal.SIGHUP)
+        assert ps.wait() == 0
+        daemons.again(ps)
+        assert (client.download()["w"] == -2).all()
+
+
 def test_sigterm_checkpoints_and_a_client_carries_on_with_the_next_ps(daemons):
     ps, reference = (daemons.plain_store("--optimizer", "adam") for _ in range(2))
     with Client(ps.address, "lossless", "timed") as client, Client(reference.address) as straight:
