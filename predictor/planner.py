@@ -19,6 +19,7 @@ _LADDER = (idl.Codec.RAW, idl.Codec.INT4, idl.Codec.INT2)  # the most exact firs
 
 _SHORTEST_SECONDS, _FEWEST_STEPS = 0.25, 4
 _LAGS_IN_A_ROUND, _FEWEST_LAGS = 4, 2
+_FEW_WORKERS = 4
 _OVERHEAD = 0.04  # of a worker's time
 _LATENCY = 0.01  # seconds of an exchange that no codec shortens
 _LARGEST_RAW = 32 << 20  # bytes of weights; the ps receives every worker's delta at once
@@ -75,7 +76,7 @@ class Planner:
         """As short as the links allow, since workers drift apart in a round. None holds over `most_samples`."""
         lag = _typical(paces, [pace.lag.mean for pace in paces])
         seconds, reason = max(self._shortest(paces), (_LAGS_IN_A_ROUND * lag, "to hide the exchange"))
-        if (longest := most_samples / sum(pace.speed for pace in paces)) < seconds:
+        if (longest := _longest(paces, most_samples)) < seconds:
             seconds, reason = max(longest, _FEWEST_LAGS * lag), "because the job is short"
         return Length(seconds, lag, reason)
 
@@ -93,7 +94,7 @@ class Planner:
         measured = [pace for pace in paces if pace.seconds_per_bit.count]
         if not self._chooses or not measured or self._merges_with_codec < _FIRST_PATIENCE:
             return
-        seconds = min(self._shortest(paces)[0], most_samples / sum(pace.speed for pace in paces))
+        seconds = min(self._shortest(paces)[0], _longest(paces, most_samples))
         per_bit = _typical(measured, [pace.seconds_per_bit.mean for pace in measured])
         room = max(seconds / _LAGS_IN_A_ROUND, _LATENCY)
         upgrade = _UPGRADE_MARGIN if self._merges_with_codec >= self._patience else -1
@@ -109,6 +110,12 @@ class Planner:
         if chosen != self.codec:
             self.codec, self._merges_with_codec = chosen, 0
         self.codec_reason = "as the links have room" if chosen == _LADDER[0] else "the most exact that the links allow"
+
+
+def _longest(paces: Sequence[Pace], most_samples: float) -> float:
+    """The merge's momentum takes as many rounds to act as there are workers, so many workers need more rounds."""
+    speeds = [pace.speed for pace in paces]
+    return most_samples / sum(speeds) / max(1, sum(speeds) / max(speeds) / _FEW_WORKERS)
 
 
 def _typical(paces: Sequence[Pace], values: Sequence[float]) -> float:

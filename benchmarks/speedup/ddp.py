@@ -65,7 +65,7 @@ def _rank(task: Task, address: str, rank: int, count: int, hook: str) -> None:
     torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=count)
     torch.manual_seed(task.seed)
     model, (x, y) = (
-        torch.nn.parallel.DistributedDataParallel(_model(task.model), broadcast_buffers=False),
+        torch.nn.parallel.DistributedDataParallel(_model(task.model), forward_sync_buffers=False),
         data("train"),
     )
     if hook == "powersgd":

@@ -20,6 +20,7 @@ def pace_of(step, exchange):
         ([(0.5, 0.1)], LONG_JOB, 2, "shortest"),
         ([(0.05, 1)] * 2, LONG_JOB, 4, "hide the exchange"),
         ([(0.05, 1)] * 2, 1200, 3, "job is short"),
+        ([(0.05, 1)] * 8, 8000, 2.5, "job is short"),
         ([(0.05, 1)] * 2, 1, 2, "job is short"),
         ([(0.05, 0.1), (0.5, 9)], LONG_JOB, 0.4, "hide the exchange"),  # a weak machine on a bad link sets nothing
     ],
