@@ -93,7 +93,7 @@ class KerasReplica(Model):
 @contextlib.contextmanager
 def _restoring(variables: Iterable[Any]) -> Iterator[None]:
     """A new optimizer's slots are mostly zeros, which need no copy."""
-    saved = [(variable, value if (value := Weights.copy_of(variable)).any() else None) for variable in variables]
+    saved = [(variable, copy if (copy := Weights.copy_of(variable)).any() else None) for variable in variables]
     yield
     for variable, value in saved:
         variable.assign(keras.ops.zeros(variable.shape, variable.dtype) if value is None else value)
