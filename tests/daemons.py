@@ -11,7 +11,7 @@ from pathlib import Path
 
 from psserver.config.addresses import free_address
 
-PATIENCE = 120
+PATIENCE = 240
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 

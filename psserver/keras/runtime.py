@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -36,7 +37,7 @@ def start(device: str, index: int = 0, *, in_rounds: bool = False) -> str:
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    with _without_stderr() if quiet else contextlib.nullcontext():
+    with _uncollected(), _without_stderr() if quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         if backend == "tensorflow":
@@ -83,6 +84,17 @@ def choose_device(config: Any, device: str, index: int) -> str:
     config.set_visible_devices(gpus[number], "GPU")
     config.experimental.set_memory_growth(gpus[number], True)  # so that several workers can share a card
     return f"gpu:{number}"
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """What the import makes lives to the end. Scanning it would slow the start, and later stall a step."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager
