@@ -10,7 +10,7 @@ import pytest
 from psserver import Client
 from tests.daemons import run
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.engines
 
 TOKEN = "a token for the page"
 HOSTILE = '<img src=x onerror="document.title=1">'

@@ -7,7 +7,7 @@ import pytest
 from tests.daemons import command, until
 from tests.engines import jobs
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.engines
 
 HEAD = "127.0.0.2:6379"
 

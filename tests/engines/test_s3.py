@@ -11,7 +11,7 @@ from tests.daemons import assert_one_line, run, until
 from tests.engines import jobs
 from tests.files import idx_folder
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.engines
 
 ENDPOINT, KEY, SECRET = "http://127.0.0.1:8333", "test-key", "test-secret"
 

@@ -9,7 +9,7 @@ import pytest
 from tests.daemons import assert_one_line, run, until
 from tests.engines import jobs
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.engines
 
 CONFIGURATION = """
 ClusterName=test

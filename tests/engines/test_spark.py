@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines import jobs
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.engines
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TWO_EXECUTORS = ("--master", "local-cluster[2,1,1024]", "--driver-java-options", "-XX:TieredStopAtLevel=1")

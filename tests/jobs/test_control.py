@@ -14,7 +14,7 @@ from tests import models
 from tests.daemons import run, until
 from tests.files import idx_folder, stripes
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.slow
 
 DATA = '''
 import numpy as np

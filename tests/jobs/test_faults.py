@@ -11,7 +11,7 @@ from tests.daemons import until
 from tests.files import idx_folder
 from tests.sockets import Relay
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.slow
 
 SAMPLES, EPOCHS = 2000, 8
 

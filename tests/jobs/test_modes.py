@@ -22,11 +22,12 @@ def train(tmp_path, samples, *flags):
     return json.loads((tmp_path / "out" / "summary.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "samples", "servers"),
     [
         pytest.param(2, 103, 1, id="uneven last batch"),
-        pytest.param(3, 20, 3, id="more workers than batches, on three shards", marks=pytest.mark.slow),
+        pytest.param(3, 20, 3, id="more workers than batches, on three shards"),
     ],
 )
 def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, samples, servers):

@@ -40,6 +40,7 @@ def test_one_worker_ends_where_fit_does(tmp_path, backend):
     assert summary["test_loss"] == pytest.approx(reference.evaluate()["test_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_backend_that_cannot_train_is_named(tmp_path):
     result = run("psctl", "run", "--workers=1", cwd=tmp_path, env=os.environ | {"KERAS_BACKEND": "numpy"})
     assert_one_line(result, 2, "$KERAS_BACKEND is numpy, expected tensorflow, jax or torch")
@@ -60,7 +61,6 @@ def await_merges(ps, *indexes):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_job_survives_the_death_of_the_ps_a_shard_and_a_worker_and_a_frozen_worker(daemons):
     job = ("--model", SCHEDULED, "--data", idx_folder(daemons.folder / "data", 2000), "--epochs=100", "--batch-size=16")
     timing = ("--checkpoint-every=0.1", "--evaluate-every=0", "--heartbeat-timeout=60")

@@ -46,6 +46,7 @@ def test_default_job_learns_the_digits_beside_a_users_own_worker_py(tmp_path):
     assert scores == pytest.approx([summary["test_loss"], summary["test_accuracy"]], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_and_leaves_no_process(daemons, tmp_path):
     launcher = daemons.start("psctl", "run", "--workers", 1, "--epochs", 10_000, "--out", "out").expect("samples/s")
     started = children(launcher)

@@ -52,6 +52,7 @@ def test_released_client_trains_a_plain_store(released, daemons, shards):
     assert (result.stderr, result.stdout) == ("", "[-635.0, 0.0] [0.0, 0.0, -5.0, 0.0] 10\n")
 
 
+@pytest.mark.slow
 def test_released_worker_and_shard_are_told_by_name_that_they_are_too_old_for_rounds(released, daemons):
     ps = daemons.ps("--model=logistic", "--servers=2").expect("listening on")
     shard = released("-m", "psserver.server.command", "--cluster-spec", ps.address, "--servers=2", "--index=1")

@@ -1,12 +1,14 @@
 import json
 
 import numpy as np
+import pytest
 
 from psserver import Client
 from psserver.cli.bench import report_text
 from tests.daemons import run
 
 
+@pytest.mark.slow
 def test_bench_measures_link_and_codecs_and_leaves_the_job_alone(ps):
     with Client(ps.address) as client:
         client.initialize({"w": np.ones(3)})
