@@ -1,32 +1,42 @@
-"""`python -m benchmarks.speedup [rounds|peers|plot]`. Needs root. Delete build/speedup to measure anew."""
+"""Time to the same loss, against one machine under `model.fit`. Needs root. Delete build/speedup to measure anew."""
 
+import argparse
 import statistics
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.speedup import alone, cluster, ddp, plot
 from benchmarks.speedup.cluster import Machines
 from benchmarks.speedup.task import Task
 
-STEP_SECONDS = 0.05
-FOUR = Machines((1, 1, 1, 1), 100)
-CASES = {
-    "four equal": (FOUR, {}),
-    "speeds 1, 1/2, 1/4, 1/4": (Machines((1, 2, 4, 4), 100), {"epochs": 2}),
-    "speeds 1, 1/10, 1/10, 1/30": (Machines((1, 10, 10, 30), 100), {"epochs": 2}),
-    "four equal, 20 Mbit/s": (Machines((1, 1, 1, 1), 20), {}),
-    "four equal, SGD": (FOUR, {"optimizer": "sgd"}),
-    # Two cores cannot play eight at full speed, so the step and the link are both half as fast.
-    "eight equal": (Machines((1,) * 8, 50), {"step_seconds": 2 * STEP_SECONDS}),
-}
+_STEP_SECONDS = 0.05
 
 Run = dict[str, Any]
 
 
-def task_of(model: str, optimizer: str = "adam", **changes: Any) -> Task:
-    return alone.tuned(model, optimizer).but(step_seconds=STEP_SECONDS).but(**changes)
+class Case(NamedTuple):
+    slowdowns: tuple[int, ...] = (1, 1, 1, 1)
+    megabits: int = 100
+    optimizer: str = "adam"
+    epochs: int = 3
+    scale: int = 1
+
+    def of(self, model: str, scale: int) -> tuple[Task, Machines]:
+        """With steps `scale` times as long and links as much slower, which spares the processor."""
+        scale *= self.scale
+        task = alone.tuned(model, self.optimizer).but(step_seconds=scale * _STEP_SECONDS, epochs=self.epochs)
+        return task, Machines(self.slowdowns, self.megabits // scale)
+
+
+CASES = {
+    "equal": Case(),
+    "mixed": Case((1, 2, 4, 4), epochs=2),
+    "very-mixed": Case((1, 10, 10, 30), epochs=2),
+    "slow-link": Case(megabits=20),
+    "sgd": Case(optimizer="sgd"),
+    "eight": Case((1,) * 8, scale=2),
+}
 
 
 def report(name: str, baseline: Task, runs: Sequence[Run]) -> None:
@@ -43,43 +53,49 @@ def report(name: str, baseline: Task, runs: Sequence[Run]) -> None:
     )
 
 
-def rounds(model: str) -> None:
-    for name, (machines, changes) in CASES.items():
-        task = task_of(model, **changes)
-        report(name, task, [cluster.rounds(task.but(seed=seed), machines) for seed in alone.SEEDS])
+def _rounds(task: Task, machines: Machines, seeds: Sequence[int]) -> list[Run]:
+    return [cluster.rounds(task.but(seed=seed), machines) | {"rate": task.rate} for seed in seeds]
 
 
-def _tuned(task: Task, train: Callable[[Task], Run], first: float) -> list[Run]:
-    rate = alone.best_rate(lambda rate: train(task.but(rate=rate))["loss"], first)
-    return [train(task.but(rate=rate, seed=seed)) | {"rate": rate} for seed in alone.SEEDS]
+def _tuned(task: Task, train: Callable[[Task], Run], seeds: Sequence[int]) -> list[Run]:
+    rate = alone.best_rate(lambda rate: train(task.but(rate=rate))["loss"], 2 * task.rate)
+    return [train(task.but(rate=rate, seed=seed)) | {"rate": rate} for seed in seeds]
 
 
-def peers(model: str) -> dict[str, list[Run]]:
-    task = task_of(model)
+def peers(task: Task, machines: Machines, seeds: Sequence[int]) -> dict[str, list[Run]]:
     runs = {
-        "psserver, rounds": [cluster.rounds(task.but(seed=seed), FOUR) | {"rate": task.rate} for seed in alone.SEEDS]
+        "psserver, rounds": _rounds(task, machines, seeds),
+        "psserver, step by step": _tuned(task, partial(cluster.step_by_step, machines=machines), seeds),
     }
-    runs["psserver, step by step"] = _tuned(task, partial(cluster.step_by_step, machines=FOUR), 2 * task.rate)
     for name, hook in (("PyTorch DDP with PowerSGD", "powersgd"), ("PyTorch DDP", "plain")):
         # Its result does not depend on timing, so one run on the links gives the time of all.
-        quick = partial(ddp.train, machines=FOUR._replace(megabits=None), hook=hook)
-        untimed = _tuned(task.but(step_seconds=0.0), quick, 2 * task.rate)
-        timed = ddp.train(task.but(rate=untimed[0]["rate"]), FOUR, hook)
+        quick = partial(ddp.train, machines=machines._replace(megabits=None), hook=hook)
+        untimed = _tuned(task.but(step_seconds=0.0), quick, seeds)
+        timed = ddp.train(task.but(rate=untimed[0]["rate"]), machines, hook)
         runs[name] = [run | {"seconds": timed["seconds"], "curve": timed["curve"]} for run in untimed]
     for name, each in runs.items():
         report(f"{name}, learning rate {each[0]['rate']:g}", task, each)
     return runs
 
 
-def main(parts: Sequence[str]) -> None:
-    models = ("cnn", "mlp")
-    for model in models * ("rounds" in parts):
-        rounds(model)
-    if {"peers", "plot"} & set(parts):
-        runs = {task_of(model): peers(model) for model in models}
-        if "plot" in parts:
-            plot.draw(runs, "docs/speedup.png")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "peers"], default=[*CASES, "peers"])
+    parser.add_argument("--models", nargs="+", choices=["cnn", "mlp"], default=["cnn", "mlp"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=alone.SEEDS)
+    parser.add_argument("--scale", type=int, choices=[1, 2], default=1, help="2 if a step takes over 10 ms of CPU")
+    parser.add_argument("--plot", metavar="PNG", help="of the peers")
+    args = parser.parse_args()
+    for name in args.cases:
+        settings = [CASES.get(name, Case()).of(model, args.scale) for model in args.models]
+        if name != "peers":
+            for task, machines in settings:
+                report(name, task, _rounds(task, machines, args.seeds))
+            continue
+        runs = {task: peers(task, machines, args.seeds) for task, machines in settings}
+        if args.plot:
+            plot.draw(runs, settings[0][1], args.plot)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("rounds", "peers", "plot"))
+    main()

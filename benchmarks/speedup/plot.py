@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.speedup import alone
+from benchmarks.speedup.cluster import Machines
 from benchmarks.speedup.task import Task
 
 _POINTS = 24
@@ -15,7 +16,7 @@ def _smoothed(curve: Sequence[Sequence[float]]) -> Any:
     return np.array([part.mean(axis=0) for part in np.array_split(np.array(curve), min(_POINTS, len(curve)))]).T
 
 
-def draw(runs: Mapping[Task, Mapping[str, list[dict[str, Any]]]], path: str) -> None:
+def draw(runs: Mapping[Task, Mapping[str, list[dict[str, Any]]]], machines: Machines, path: str) -> None:
     from matplotlib import pyplot
 
     figure, panels = pyplot.subplots(1, len(runs), figsize=(10, 3.8), sharey=True, layout="constrained")
@@ -29,7 +30,6 @@ def draw(runs: Mapping[Task, Mapping[str, list[dict[str, Any]]]], path: str) -> 
         panel.grid(alpha=0.3)
     panels[0].set(ylabel="training loss")
     panels[-1].legend()
-    figure.suptitle(
-        "Three epochs of Fashion-MNIST on four simulated machines: 50 ms steps, 2 MB of weights, 100 Mbit/s"
-    )
+    conditions = f"{1000 * task.step_seconds:g} ms steps, 2 MB of weights, {machines.megabits} Mbit/s"
+    figure.suptitle(f"Three epochs of Fashion-MNIST on four simulated machines: {conditions}")
     figure.savefig(path, dpi=100)
