@@ -64,10 +64,10 @@ def _rank(task: Task, address: str, rank: int, count: int, hook: str) -> None:
 
     torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=count)
     torch.manual_seed(task.seed)
-    model, (x, y) = (
-        torch.nn.parallel.DistributedDataParallel(_model(task.model), forward_sync_buffers=False),
-        data("train"),
-    )
+    # PowerSGD gets one bucket: on Gloo, the collectives of two can start in a different order on each rank.
+    buckets: dict[str, Any] = {"bucket_cap_mb": 100} if hook == "powersgd" else {}
+    model = torch.nn.parallel.DistributedDataParallel(_model(task.model), forward_sync_buffers=False, **buckets)
+    x, y = data("train")
     if hook == "powersgd":
         model.register_comm_hook(powerSGD_hook.PowerSGDState(None, _POWERSGD_RANK, 2), powerSGD_hook.powerSGD_hook)
     orders = [np.random.default_rng([task.seed, epoch]).permutation(SAMPLES) for epoch in range(int(task.epochs))]
