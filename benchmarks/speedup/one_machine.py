@@ -42,7 +42,7 @@ def _fit(job: Job) -> tuple[float, ServedModel]:
         steps = job.epochs * math.ceil(len(data.train) / BATCH)
         schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - steps // 20, 0.0, "cosine", rate, steps // 20)
         model.keras.compile(keras.optimizers.Adam(schedule), model.keras.loss, metrics=["accuracy"])
-    first = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: marks or marks.append(time.monotonic()))
+    first = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: marks or marks.append(time.monotonic()))
     train = data.train[:]
     model.keras.fit(train.x, model.targets(train.y), BATCH, job.epochs, verbose=0, callbacks=[first])
     return time.monotonic() - marks[0], model
