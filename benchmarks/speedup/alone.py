@@ -65,5 +65,5 @@ def equivalent(task: Task, loss: float) -> tuple[float, float]:
     losses, accuracies = (
         [statistics.median(run[key] for run in each) for each in runs][::-1] for key in ("loss", "accuracy")
     )
-    epochs = np.exp(np.interp(loss, losses, np.log(_LENGTHS[::-1])))
+    epochs = np.exp(np.interp(loss, losses, np.log(_LENGTHS[::-1]), right=np.nan))
     return float(epochs * STEPS_PER_EPOCH * step_seconds(task)), float(np.interp(loss, losses, accuracies))

@@ -57,10 +57,10 @@ def time_to_loss(name: str) -> None:
     fits = [_fit(Job(name, FASHION, epochs=epochs)) for epochs in _LENGTHS[::-1]]
     losses, logs = [loss(model.keras) for _, model in fits], np.log([seconds for seconds, _ in fits])
     runs = [_psctl(Job(name, FASHION, epochs=_EPOCHS, seed=seed)) for seed in SEEDS]
-    ratios = [run["train_seconds"] / math.exp(np.interp(loss(network), losses, logs)) for run, network in runs]
-    print(
-        f"{name}: {statistics.median(ratios):.2f} times fit's time to the same loss ({np.round(ratios, 2)})", flush=True
-    )
+    # A loss above that of fit's shortest job gives no figure.
+    equivalents = np.exp(np.interp([loss(network) for _, network in runs], losses, logs, right=np.nan))
+    ratios = [run["train_seconds"] for run, _ in runs] / equivalents
+    print(f"{name}: {np.median(ratios):.2f} times fit's time to the same loss ({np.round(ratios, 2)})", flush=True)
 
 
 def accuracy(data: str) -> None:

@@ -16,12 +16,16 @@ from psserver.data.samples import Samples
 from psserver.keras import backends, optimizers
 from psserver.keras.local_optimizer import LocalOptimizer
 from psserver.keras.model import Model
+from psserver.keras.roles import all_layers
 from psserver.keras.weights import Weights
 from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
 from psserver.tensors.layout import Array
 
 log = logging.getLogger(__name__)
+
+# Each of N workers makes 1/N of the steps, so Keras's 0.99 would leave BatchNorm's statistics N times as stale.
+_SHARED_NORM_MOMENTUM = 0.9
 
 
 class KerasReplica(Model):
@@ -35,6 +39,11 @@ class KerasReplica(Model):
         ]
         if any(each.use_ema for each in optimizers.all_of(network)):
             log.warning("warning: the optimizer's moving average (use_ema) stays here; the result is the merged model")
+        self._norms = [
+            (layer, layer.momentum)
+            for layer in all_layers(network)
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.momentum > _SHARED_NORM_MOMENTUM
+        ]
         self._losses: list[float] = []
         super().__init__(job.model, network, data)
 
@@ -44,7 +53,9 @@ class KerasReplica(Model):
 
     def _step_for(self, shared: bool) -> backends.Step:
         changing = [each for each in self._optimizers if each.has_momentum_to_give]
-        if self._step is None or (changing and shared != self._shared):
+        if self._step is None or ((changing or self._norms) and shared != self._shared):
+            for layer, own in self._norms:
+                layer.momentum = _SHARED_NORM_MOMENTUM if shared else own
             for each in changing:
                 why = "the merge has the momentum (--momentum overrides this)" if shared else "this worker is alone"
                 log.info("the optimizer's %s, since %s", each.share(shared), why)

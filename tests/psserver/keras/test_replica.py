@@ -58,6 +58,19 @@ def test_momentum_goes_to_the_merge_unless_it_is_named(data):
     assert_trains_as(data, "small", keras.optimizers.SGD(0.05, 0.8), shared=True, momentum=0.8)
 
 
+@pytest.mark.parametrize(("own", "shared", "applied"), [(0.99, True, 0.9), (0.99, False, 0.99), (0.5, True, 0.5)])
+def test_batch_norm_statistics_keep_up_with_several_workers(data, own, shared, applied):
+    job = Job(f"{models.__file__}:small", mode="rounds")
+    norm, x = keras.layers.BatchNormalization(momentum=own), data.train[:20].x
+    network = keras.Sequential([keras.Input(x.shape[1:]), norm, keras.layers.Flatten(), keras.layers.Dense(4)])
+    network.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    replica = KerasReplica(job, network, data, Optimizer("sgd", 0.1))
+    replica.warm_up([20], shared=not shared)
+    norm.moving_mean.assign(np.zeros(1))
+    replica.train(replica.batch(data.train[:20]), 0, shared=shared)
+    assert norm.moving_mean.numpy() == pytest.approx((1 - applied) * x.mean(), rel=1e-4)
+
+
 def test_models_own_test_step_gives_the_scores(data):
     model = ServedModel.of(Job(f"{models.__file__}:own_steps", mode="rounds"), data)
     expected = model.keras.evaluate(model.inputs(data.test.x), data.test.y, verbose=0, return_dict=True)
