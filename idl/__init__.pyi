@@ -101,8 +101,8 @@ class RoundPlan:
     seconds: float
     steps: int
     codec: int
-    shared: bool
     samples_applied: int
+    workers: int
 
 @dataclass(kw_only=True)
 class Grant:

@@ -110,8 +110,8 @@ struct RoundPlan {
   2: required double seconds,            // from now
   3: required i32 steps,
   4: required Codec codec,
-  5: required bool shared,               // several workers train, so the merge has the momentum
   6: required i64 samples_applied,
+  7: required i32 workers,               // that train; the more, the more momentum the merge has
 }
 
 // Every lease that the session holds. None, while TRAINING, means "ask again".

@@ -18,10 +18,12 @@ _BITS = {
 _LADDER = (idl.Codec.RAW, idl.Codec.INT4, idl.Codec.INT2)  # the most exact first
 
 _SHORTEST_SECONDS, _FEWEST_STEPS = 0.25, 4
+_UNTIMED_STEP_SECONDS = 0.1
 _LAGS_IN_A_ROUND, _FEWEST_LAGS = 4, 2
 _FEW_WORKERS = 4
 _OVERHEAD = 0.04  # of a worker's time
 _LATENCY = 0.01  # seconds of an exchange that no codec shortens
+_ROOM_ALONE = 1.0  # seconds for an exact exchange; one worker's long rounds cost nothing, as it drifts from nobody
 _LARGEST_RAW = 32 << 20  # bytes of weights; the ps receives every worker's delta at once
 _UPGRADE_MARGIN = 0.6
 _FIRST_PATIENCE = 2  # merges before a more exact codec is tried
@@ -50,7 +52,7 @@ class Pace:
 
     @property
     def step_seconds(self) -> float:
-        return max(self.step.mean, 1e-6)
+        return max(self.step.mean, 1e-6) if self.step.count else _UNTIMED_STEP_SECONDS
 
     @property
     def speed(self) -> float:
@@ -96,7 +98,7 @@ class Planner:
             return
         seconds = min(self._shortest(paces)[0], _longest(paces, most_samples))
         per_bit = _typical(measured, [pace.seconds_per_bit.mean for pace in measured])
-        room = max(seconds / _LAGS_IN_A_ROUND, _LATENCY)
+        room = max(seconds / _LAGS_IN_A_ROUND, _LATENCY if len(paces) > 1 else _ROOM_ALONE)
         upgrade = _UPGRADE_MARGIN if self._merges_with_codec >= self._patience else -1
 
         def fits(codec: int) -> bool:

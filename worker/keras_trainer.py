@@ -1,10 +1,8 @@
 """The compiled step: one forward and one backward pass, or several with a local optimizer."""
 
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -23,10 +21,8 @@ Batch = tuple[Array, Array]
 
 class KerasTrainer(Model):
     def __init__(self, job: Job, data: Dataset, optimizer: Optimizer) -> None:
-        # The weights come from the ps. Dropout must differ between workers, and between one's lives.
-        keras.utils.set_random_seed(secrets.randbits(31))
         self._optimizer = optimizers.to_keras(optimizer) if job.local_steps != 1 else None
-        super().__init__(job.model, *definition.for_job(job, data))
+        super().__init__(job.model, *definition.for_worker(job, data))
         if self._optimizer is not None:
             self._optimizer.build(list(self._with_role(idl.Role.TRAINABLE).values()))
 

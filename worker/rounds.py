@@ -2,9 +2,6 @@
 
 import logging
 import math
-import secrets
-
-import keras
 
 from psserver.client.rounds import Rounds
 from psserver.client.session import Session
@@ -19,9 +16,7 @@ log = logging.getLogger("psserver.worker")
 
 
 def replica_of(job: Job, data: Dataset, optimizer: Optimizer) -> KerasReplica:
-    # The weights come from the ps. Dropout must differ between workers, and between one's lives.
-    keras.utils.set_random_seed(secrets.randbits(31))
-    return KerasReplica(job, *definition.for_job(job, data), optimizer)
+    return KerasReplica(job, *definition.for_worker(job, data), optimizer)
 
 
 def train(session: Session, replica: KerasReplica, own: Job, ps: Job) -> int:
@@ -32,13 +27,13 @@ def train(session: Session, replica: KerasReplica, own: Job, ps: Job) -> int:
     codec = None if own.codec in (ps.codec, "auto", "topk") else codecs.BY_NAME[own.codec]
     sizes = [each for each in (len(data.train) % size, size) if each]
     rounds = Rounds(
-        session, replica, size, replica.warm_up(sizes, shared=ps.workers > 1), codec=codec, overlap=not own.blocking
+        session, replica, size, replica.warm_up(sizes, ps.workers), codec=codec, overlap=not own.blocking
     )
     steps_per_epoch = math.ceil(len(data.train) / ps.batch_size)
-    for start, stop, progress, shared in rounds.batches():
+    for start, stop, progress, workers in rounds.batches():
         with stopwatch.measure("data"):
             batch = replica.batch(data.leased(start, stop, ps.seed))
         epoch, place = divmod(progress, len(data.train))
         with stopwatch.measure("compute"):
-            replica.train(batch, epoch * steps_per_epoch + place // ps.batch_size, shared=shared)
+            replica.train(batch, epoch * steps_per_epoch + place // ps.batch_size, workers)
     return rounds.state

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     start: int
     stop: int
     progress: int  # the position that the learning rate follows
-    shared: bool  # whether the merge has the momentum
+    workers: int  # that train, and so share the momentum with the merge
 
 
 class _Merged(NamedTuple):
@@ -136,7 +136,7 @@ class Rounds:
             else:
                 (start, stop), began = holdings.take(self._batch_size), self._clock()
                 # Data that comes back from a lost worker must not bring an early learning rate with it.
-                yield Batch(start, stop, max(start, self._plan.samples_applied), self._plan.shared)
+                yield Batch(start, stop, max(start, self._plan.samples_applied), self._plan.workers)
                 self._steps += 1
                 self._busy_seconds += self._clock() - began
 

@@ -1,5 +1,6 @@
 """From a `--model` value to a compiled Keras model, with the checks that it can be trained here."""
 
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from psserver.config.job import Job
 from psserver.config.models import BUILT_IN_MODELS
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError, first_line
-from psserver.keras import builtin, roles
+from psserver.keras import builtin, roles, step
 
 _REGRESSION_LOSSES = ("mean_", "huber", "log_cosh", "poisson")
 
@@ -34,6 +35,14 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
         data = data.for_regression(job.data)
         keras.utils.set_random_seed(job.seed)  # the same first weights as with --task regression
         model = from_file(job.model, data.input_shape, data.outputs)
+    return model, data
+
+
+def for_worker(job: Job, data: Dataset) -> tuple[Any, Dataset]:
+    """The weights come from the ps, and the random numbers are this worker's own, whatever seed the file sets."""
+    model, data = for_job(job, data)
+    keras.utils.set_random_seed(secrets.randbits(31))
+    step.reseed(model)
     return model, data
 
 

@@ -30,8 +30,9 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def all_of(model: Any) -> list[Any]:
-    """A model with its own `train_step` may keep several."""
+    """A model with its own `train_step` may keep several, and a `MultiOptimizer` holds several."""
     found = [unwrapped(value) for value in vars(model).values() if isinstance(value, keras.optimizers.Optimizer)]
+    found = [unwrapped(inner) for optimizer in found for inner in getattr(optimizer, "optimizers", [optimizer])]
     return list({id(optimizer): optimizer for optimizer in found}.values())
 
 

@@ -88,7 +88,7 @@ class Rounds:
             seconds=self._ends_at - self._clock(),
             steps=steps,
             codec=self._planner.codec,
-            shared=coordinator.trainers > 1,
+            workers=coordinator.trainers,
             samples_applied=self._ledger.applied,
         )
         return list(session.leases), plan

@@ -1,7 +1,5 @@
-"""JAX and PyTorch, through Keras's public calls, which leave the state in the variables."""
+"""What JAX and PyTorch do alike, through Keras's public calls."""
 
-import contextlib
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,19 +7,11 @@ import keras
 
 from psserver.tensors.layout import Array
 
-LOSS_IS_A_RUNNING_MEAN = False
-
 
 def compiled(function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
     def run(*batch: Array) -> Any:
-        with (
-            importlib.import_module("torch").no_grad()
-            if keras.backend.backend() == "torch"
-            else contextlib.nullcontext()
-        ):
-            return keras.tree.map_structure(
-                keras.ops.convert_to_numpy, function(*map(keras.ops.convert_to_tensor, batch))
-            )
+        outputs = function(*map(keras.ops.convert_to_tensor, batch))
+        return keras.tree.map_structure(keras.ops.convert_to_numpy, outputs)
 
     return run
 
@@ -38,18 +28,3 @@ def assigner(variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array
             (variable.assign_add if add else variable.assign)(value)
 
     return assign
-
-
-def training_step(
-    model: Any, progress: Sequence[Any], signature: Sequence[Any]
-) -> Callable[[float, Array, Array], Any]:
-    if keras.backend.backend() == "jax":
-        importlib.import_module("jax").clear_caches()  # they hold the optimizer's settings as they were
-    model.make_train_function(force=True)
-
-    def step(position: float, x: Array, y: Array) -> Any:
-        for variable in progress:
-            variable.assign(position)
-        return model.train_on_batch(x, y, return_dict=True).get("loss")
-
-    return step

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from keras.src.trainers.data_adapters.array_slicing import TensorflowSparseWrapper
 
+from psserver.keras.backends import Adjusted, Step
 from psserver.tensors.layout import Array
-
-LOSS_IS_A_RUNNING_MEAN = True
 
 _LARGE = 1 << 18  # values
 
@@ -42,14 +44,42 @@ def assigner(variables: Sequence[Any], *, add: bool) -> Callable[[Sequence[Array
     return assign
 
 
-def training_step(
-    model: Any, progress: Sequence[Any], signature: Sequence[Any]
-) -> Callable[[float, Array, Array], Any]:
-    def step(position: Any, x: Any, y: Any) -> Any:
-        for variable in progress:
-            variable.assign(position)
-        logs = model.train_step((x, y))
-        return logs.get("loss") if isinstance(logs, dict) else None
+def training_step(model: Any, adjusted: Adjusted, signature: Sequence[Any] | None) -> Step:
+    def step(progress: Any, batch: Any) -> Any:
+        with adjusted(progress):
+            return model.train_step(batch)
 
-    traced = tf.function(step, input_signature=[tf.TensorSpec(()), *signature], jit_compile=bool(model.jit_compile))
-    return lambda position, x, y: traced(np.float32(position), x, y)
+    if model.run_eagerly:
+        return Step(lambda progress, batch: step(progress, _as_tensors(batch)))
+    traced = tf.function(
+        step,
+        input_signature=signature and [tf.TensorSpec((), tf.int32), tuple(signature)],
+        autograph=False,
+        reduce_retracing=True,
+        jit_compile=bool(model.jit_compile),
+    )
+    return Step(
+        lambda progress, batch: traced(np.int32(progress), _as_tensors(batch)),
+        lambda batch: traced.get_concrete_function(tf.constant(0), _as_tensors(batch)),
+    )
+
+
+def _as_tensors(batch: Any) -> Any:
+    def convert(part: Any) -> Any:
+        if isinstance(part, tf.experimental.Optional):  # how tf.data carries None
+            return None
+        return part if part is None or tf.is_tensor(part) else tf.convert_to_tensor(part)
+
+    return keras.tree.map_structure(convert, batch)
+
+
+def epoch_iterator(model: Any, **data: Any) -> Any:
+    return TFEpochIterator(model.distribute_strategy, **data)
+
+
+def sliced(sliceable: Any, indices: Array) -> Any:
+    rows = sliceable[indices]
+    if tf.is_tensor(rows):
+        return rows
+    rows = sliceable.convert_to_tf_dataset_compatible(rows)
+    return rows.sparse if isinstance(rows, TensorflowSparseWrapper) else rows

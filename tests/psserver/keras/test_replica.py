@@ -19,17 +19,17 @@ def data(tmp_path_factory):
     return load.for_job(Job(data=str(idx_folder(tmp_path_factory.mktemp("data")))))
 
 
-def assert_trains_as(data, function, optimizer=None, /, *, shared=False, first_step=0, **flags):
+def assert_trains_as(data, function, optimizer=None, /, *, workers=1, first_step=0, **flags):
     job = Job(f"{models.__file__}:{function}", mode="rounds", **flags)
     reference = ServedModel.of(job, data)
     if optimizer is not None:
         reference.keras.compile(optimizer, reference.keras.loss)
     replica = KerasReplica(job, *definition.for_job(job, data), Optimizer("adagrad", 0.3))
-    replica.warm_up([3, 20], shared=not shared)
+    replica.warm_up([3, 20], 1 if workers > 1 else 2)
     replica.load(reference.weights.read())
     replica.take_loss()
     for step in range(6):
-        replica.train(replica.batch(data.train[20 * step : 20 * step + 20]), first_step + step, shared=shared)
+        replica.train(replica.batch(data.train[20 * step : 20 * step + 20]), first_step + step, workers)
     history = reference.keras.fit(*replica.batch(data.train[:120]), 20, shuffle=False, verbose=0).history
     for ours, expected in zip(replica.weights.read(), reference.weights.read(), strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
@@ -53,21 +53,22 @@ def test_flags_override_the_models_own_optimizer(data):
 
 
 def test_momentum_goes_to_the_merge_unless_it_is_named(data):
-    assert_trains_as(data, "small_relu", keras.optimizers.Adam(beta_1=0), shared=True)
-    assert_trains_as(data, "small", keras.optimizers.SGD(0.25, 0.5), shared=True)
-    assert_trains_as(data, "small", keras.optimizers.SGD(0.05, 0.8), shared=True, momentum=0.8)
+    assert_trains_as(data, "small_relu", keras.optimizers.Adam(beta_1=0), workers=5)
+    assert_trains_as(data, "small_relu", keras.optimizers.Adam(beta_1=0.5), workers=2)
+    assert_trains_as(data, "small", keras.optimizers.SGD(0.25, 0.5), workers=2)
+    assert_trains_as(data, "small", keras.optimizers.SGD(0.05, 0.8), workers=2, momentum=0.8)
 
 
-@pytest.mark.parametrize(("own", "shared", "applied"), [(0.99, True, 0.9), (0.99, False, 0.99), (0.5, True, 0.5)])
-def test_batch_norm_statistics_keep_up_with_several_workers(data, own, shared, applied):
+@pytest.mark.parametrize(("own", "workers", "applied"), [(0.99, 2, 0.9), (0.99, 1, 0.99), (0.5, 2, 0.5)])
+def test_batch_norm_statistics_keep_up_with_several_workers(data, own, workers, applied):
     job = Job(f"{models.__file__}:small", mode="rounds")
     norm, x = keras.layers.BatchNormalization(momentum=own), data.train[:20].x
     network = keras.Sequential([keras.Input(x.shape[1:]), norm, keras.layers.Flatten(), keras.layers.Dense(4)])
     network.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     replica = KerasReplica(job, network, data, Optimizer("sgd", 0.1))
-    replica.warm_up([20], shared=not shared)
+    replica.warm_up([20], 3 - workers)
     norm.moving_mean.assign(np.zeros(1))
-    replica.train(replica.batch(data.train[:20]), 0, shared=shared)
+    replica.train(replica.batch(data.train[:20]), 0, workers)
     assert norm.moving_mean.numpy() == pytest.approx((1 - applied) * x.mean(), rel=1e-4)
 
 
