@@ -87,6 +87,17 @@ class JobState:
     STOPPING: ClassVar[int]
 
 @dataclass(kw_only=True)
+class Epoch:
+    call: int
+    number: int
+    learning_rates: list[float] | None = ...
+
+@dataclass(kw_only=True)
+class Tally:
+    samples: int
+    metrics: bytes | memoryview
+
+@dataclass(kw_only=True)
 class Pace:
     batch_size: int
     step_seconds: float | None = ...
@@ -94,6 +105,7 @@ class Pace:
     codec: int | None = ...
     cpu_seconds: float = ...
     pause_seconds: float = ...
+    epoch: Epoch | None = ...
 
 @dataclass(kw_only=True)
 class RoundPlan:
@@ -103,6 +115,7 @@ class RoundPlan:
     codec: int
     samples_applied: int
     workers: int
+    learning_rates: list[float] | None = ...
 
 @dataclass(kw_only=True)
 class Grant:
@@ -131,6 +144,7 @@ class Upload:
     rows: list[Rows] | None = ...
     deposit: str | None = ...
     round: list[Lease] | None = ...
+    tally: Tally | None = ...
 
 class Outcome:
     _VALUES_TO_NAMES: ClassVar[dict[int, str]]
@@ -302,3 +316,58 @@ class Share:
     state: Piece
 
 Shards: Any
+
+@dataclass(kw_only=True)
+class Call:
+    index: int
+    signature: dict[str, str]
+
+class Part:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    CHIEF: ClassVar[int]
+    HELPER: ClassVar[int]
+    EITHER: ClassVar[int]
+
+class Phase:
+    _VALUES_TO_NAMES: ClassVar[dict[int, str]]
+    NEW: ClassVar[int]
+    OPEN: ClassVar[int]
+    CLOSED: ClassVar[int]
+    OVER: ClassVar[int]
+
+@dataclass(kw_only=True)
+class Standing:
+    phase: int
+    is_chief: bool
+    epoch: int = ...
+    state: bytes | memoryview | None = ...
+    metrics: bytes | memoryview | None = ...
+    kept: bool = ...
+    trained: bool = ...
+    batches: int = ...
+
+@dataclass(kw_only=True)
+class Beginning:
+    script: str
+    optimizer: str
+    first_epoch: int
+    epochs: int
+    batches: int
+    batch_size: float
+    sample_shape: list[int] | None = ...
+
+@dataclass(kw_only=True)
+class Decision:
+    epoch: int
+    ends: bool
+    state: bytes | memoryview
+    learning_rates: list[float]
+    scores: dict[str, float]
+    keep: bool
+
+@dataclass(kw_only=True)
+class Result:
+    state: bytes | memoryview
+    weights: Piece
+
+Fits: Any

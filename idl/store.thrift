@@ -94,6 +94,19 @@ enum JobState {
   STOPPING = 5,
 }
 
+// Of a script's job; see fits.thrift.
+struct Epoch {
+  1: required i32 call,
+  2: required i32 number,
+  3: optional list<double> learning_rates,   // from the chief
+}
+
+// What the batches behind a script's delta held.
+struct Tally {
+  1: required i64 samples,
+  2: required binary metrics,            // little-endian doubles: how much each of the metrics' values has grown
+}
+
 // In a job of rounds: what a worker has measured since its last claim.
 struct Pace {
   1: required i32 batch_size,
@@ -102,6 +115,7 @@ struct Pace {
   4: optional Codec codec,               // of that exchange
   5: double cpu_seconds = 0.0,           // spent on that exchange
   6: double pause_seconds = 0.0,         // in which it copied weights instead of training
+  7: optional Epoch epoch,               // any but the open one is FINISHED
 }
 
 // A worker sends its delta after `seconds` or `steps`, or when it has no data left.
@@ -112,6 +126,7 @@ struct RoundPlan {
   4: required Codec codec,
   6: required i64 samples_applied,
   7: required i32 workers,               // that train; the more, the more momentum the merge has
+  8: optional list<double> learning_rates,   // the chief's
 }
 
 // Every lease that the session holds. None, while TRAINING, means "ask again".
@@ -141,6 +156,7 @@ struct Upload {
   11: optional list<Rows> rows,
   12: optional string deposit,   // with several ps: commit this; only `want_leases` counts beside it
   13: optional list<Lease> round,   // a DELTA for the next merge, and the front of each lease that it commits
+  14: optional Tally tally,
 }
 
 enum Outcome {

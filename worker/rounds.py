@@ -26,9 +26,7 @@ def train(session: Session, replica: KerasReplica, own: Job, ps: Job) -> int:
         log.info("topk does not mix with the momentum of rounds, so this worker uses the job's codec")
     codec = None if own.codec in (ps.codec, "auto", "topk") else codecs.BY_NAME[own.codec]
     sizes = [each for each in (len(data.train) % size, size) if each]
-    rounds = Rounds(
-        session, replica, size, replica.warm_up(sizes, ps.workers), codec=codec, overlap=not own.blocking
-    )
+    rounds = Rounds(session, replica, size, replica.warm_up(sizes, ps.workers), codec=codec, overlap=not own.blocking)
     steps_per_epoch = math.ceil(len(data.train) / ps.batch_size)
     for start, stop, progress, workers in rounds.batches():
         with stopwatch.measure("data"):

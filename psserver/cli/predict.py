@@ -26,7 +26,8 @@ def predict(args: argparse.Namespace) -> None:
     with open_channel(args) as channel:
         job = Description.from_json(channel.call("describe").job)
     if job.form is None:
-        raise PSError("this ps is a plain store (--model none), so it cannot predict")
+        plain = "this ps is a plain store (--model none), so it cannot predict"
+        raise PSError(f"the model of {job.script} has no single input of a fixed shape" if job.script else plain)
     inputs, results = [pair for source in args.files for pair in load.inputs(source, job.form)], []
     # --timeout is for reaching the ps, not for the model's work.
     with PredictClient(commands.spec_from_flags(args), timeout=max(args.timeout, _PREDICT_SECONDS)) as client:

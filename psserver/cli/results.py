@@ -35,7 +35,7 @@ class _Saved:
         self._architecture = checkpoint.state["job"].get("architecture")
 
     def require_model(self) -> None:
-        if self.description.job.model == NO_MODEL:
+        if self.description.job.model == NO_MODEL and not self.description.script:
             raise InputError(
                 f"{self.source} is of a plain store, which has no model; its weights export with --format npz"
             )
@@ -49,16 +49,16 @@ class _Saved:
     def network(self, given: str | None) -> Any:
         """The Keras model, with these weights."""
         runtime.start("cpu", in_rounds=self.description.job.in_rounds)
-        from psserver.keras import definition, roles
+        from psserver.keras import definition, inference, roles
 
-        job = self.description
-        assert job.form is not None
-        given = given if is_code(given) else None
+        job, given = self.description, given if is_code(given) else None
         network = None if given else definition.from_architecture(self._architecture)
+        if job.script and not given:
+            with places.at(_home(self.source)).reading(folder.TEMPLATE) as path:
+                network = inference.load(path)
         if network is None:
-            network = definition.from_file(
-                given or self.own_code(job.job.model, "--model"), job.form.shape, job.outputs
-            )
+            shape = job.form.shape if job.form else ()
+            network = definition.from_file(given or self.own_code(job.job.model, "--model"), shape, job.outputs)
         if difference := roles.layout_of(network).difference(self.layout):
             raise InputError(f"the model does not fit the weights in {self.source}: {difference}")
         network.set_weights(self.arrays)
@@ -84,11 +84,10 @@ def export(args: argparse.Namespace) -> None:
             network = saved.network(args.model)
             from psserver.keras import export as formats
 
-            assert job.form is not None
             if kind == "keras":
                 formats.to_keras(network, job.classes, path)
             else:
-                formats.to_saved_model(network, job.classes, job.form.shape, path)
+                formats.to_saved_model(network, job.classes, job.form.shape if job.form else None, path)
     print(f"wrote step {saved.step:,} to {output}")
 
 
@@ -126,7 +125,8 @@ def evaluate(args: argparse.Namespace) -> None:
     saved = _Saved(args.source)
     saved.require_model()
     job = saved.description
-    assert job.form is not None
+    if job.script or job.form is None:
+        raise InputError(f"only {job.script} can read this job's data; export the model, and evaluate it there")
     runtime.start("cpu", in_rounds=job.job.in_rounds)
     if args.test_data is not None:
         source = str(JobFlags(test_data=args.test_data).anchored(Path()).test_data)

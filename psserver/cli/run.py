@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import signal
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from psserver.cli.progress import Progress
@@ -17,13 +19,19 @@ from psserver.keras import runtime
 from psserver.launch import slurm
 from psserver.launch.cluster import Cluster
 from psserver.launch.engine import Engine, LaunchPlan, Local, Resources
-from psserver.launch.process import PS, WORKER
+from psserver.launch.process import PS, SCRIPT, WORKER
 from psserver.launch.ray import Ray
 from psserver.launch.spark import Spark
 from psserver.observe import summary
+from psserver.storage import places
+from psserver.storage.folder import MODEL
 
 _POLL_SECONDS = 0.25
 _RESOURCES = {"cpus": (COUNT, "N"), "gpus": (number(float, 0), "N"), "memory": (COUNT, "MIB")}
+_SCRIPT_FLAGS = (
+    *("workers", "out", "seed", "codec", "momentum", "timeline"),
+    *("heartbeat_timeout", "progress_timeout", "checkpoint_every"),
+)
 _ENGINES_OF = {
     "engine_address": ("ray", "spark"),
     "slurm_options": ("slurm",),
@@ -53,6 +61,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         for name, (parse, metavar) in _RESOURCES.items():
             add(f"--{role}-{name}", type=parse, metavar=metavar, help=f"for each {role}")
     JobFlags.add_to(parser)
+    parser.add_argument("script", nargs="?", metavar="SCRIPT.py", help="a script that calls psserver.keras.fit")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -62,15 +72,34 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(signum, signal.default_int_handler)
     plan = plan_from(args)
     if args.engine == "slurm" and not slurm.in_allocation():
-        slurm.submit(plan, args.slurm_options or "", [*sys.argv[1:], f"--out={plan.job.out}"])
+        slurm.submit(plan, args.slurm_options or "", _with_flag(f"--out={plan.job.out}", plan))
         return
     with contextlib.closing(_engine(args, plan)) as engine:
         train(plan, engine)
 
 
+def _with_flag(flag: str, plan: LaunchPlan) -> list[str]:
+    """This command's arguments, with one more before the script's."""
+    end = len(sys.argv) - len(plan.script)
+    return [*sys.argv[1:end], flag, *sys.argv[end:]]
+
+
+def _script(args: argparse.Namespace, job: JobFlags) -> tuple[tuple[str, ...], JobFlags]:
+    """Its command line, and the job for its ps."""
+    if args.script is None:
+        return (), job
+    if not Path(args.script).is_file():
+        raise InputError(f"no script at {args.script}")
+    for name in (name for name in job.given() if name not in _SCRIPT_FLAGS):
+        raise InputError(f"{option(name)} is for the script to decide; its own arguments go after {args.script}")
+    if job.codec == "topk":
+        raise InputError("--codec topk belongs to step-by-step training, but a script runs in rounds")
+    return (str(Path(args.script).absolute()), *args.arguments), job.over(JobFlags(model=NO_MODEL))
+
+
 def plan_from(args: argparse.Namespace) -> LaunchPlan:
-    job = JobFlags.from_arguments(args).over(JobFlags(workers=2, out=str(new_run_folder())))
-    if job.model == NO_MODEL:
+    script, job = _script(args, JobFlags.from_arguments(args).over(JobFlags(workers=2, out=str(new_run_folder()))))
+    if job.model == NO_MODEL and not script:
         raise InputError("--model none has nothing to train; start a plain store with ps-daemon")
     for name, engines in _ENGINES_OF.items():
         if getattr(args, name) is not None and args.engine not in engines:
@@ -89,6 +118,7 @@ def plan_from(args: argparse.Namespace) -> LaunchPlan:
         args.http_port,
         args.bind,
         args.token_file,
+        script,
     )
 
 
@@ -102,14 +132,35 @@ def _engine(args: argparse.Namespace, plan: LaunchPlan) -> Engine:
 
 def train(plan: LaunchPlan, engine: Engine) -> dict[str, Any]:
     """The job's summary."""
+    if plan.script:
+        return _run_script(plan, engine)
     before = _summary(plan)
     with contextlib.closing(Progress()) as progress, Cluster(plan, engine, progress.say) as cluster:
         while cluster.supervise(_POLL_SECONDS):
             if (status := cluster.status()) is not None:
                 progress.show(status)
     if (after := _summary(plan)) is None or after == before:
-        raise PSError(f"the job was stopped before its end; the same command with --out {plan.job.out} resumes it")
+        raise _stopped(plan)
     return after
+
+
+def _run_script(plan: LaunchPlan, engine: Engine) -> dict[str, Any]:
+    """Standard output is the script's own, so everything else goes to standard error."""
+    say, out = partial(print, file=sys.stderr, flush=True), str(plan.job.out)
+    with Cluster(plan, engine, say) as cluster:
+        while cluster.supervise(_POLL_SECONDS):
+            cluster.status()
+    if not cluster.script_has_ended:
+        raise _stopped(plan)
+    if (document := _summary(plan)) is None:
+        say(f"warning: {Path(plan.script[0]).name} never called psserver.keras.fit, so its copies shared no work")
+        return {}
+    say("\n".join(summary.closing_lines(document, out, has_model=MODEL in places.at(out).names())))
+    return document
+
+
+def _stopped(plan: LaunchPlan) -> PSError:
+    return PSError(f"the job was stopped before its end; the same command with --out {plan.job.out} resumes it")
 
 
 def _summary(plan: LaunchPlan) -> dict[str, Any] | None:
@@ -125,7 +176,13 @@ def _take_part(args: argparse.Namespace, task: environment.Assignment) -> None:
             raise InputError(f"{option(name)} has no meaning where the environment describes the cluster; add --engine")
     own = ("token_file", "bind", "http_port") if task.role == "ps" else ("token_file", "device")
     flags = [f"{option(name)}={getattr(args, name)}" for name in own if getattr(args, name) is not None]
-    flags += JobFlags.from_arguments(args).as_arguments()
+    script, job = _script(args, JobFlags.from_arguments(args))
+    if script and task.role == "evaluator":
+        raise InputError("a script's chief runs its validation, so the cluster needs no evaluator")
+    if script and task.role == "worker":
+        own_flags = LaunchPlan(job, 0, script=script).script_flags
+        commands.exec_daemon(SCRIPT, ["--connect-timeout=900", *flags, *own_flags, f"--script={script[0]}", "--stops"])
+    flags += job.as_arguments()
     if task.role == "ps":
         commands.exec_daemon(PS, ["--exit-when-done", *["--insecure"] * args.insecure, *flags])
     commands.exec_daemon(WORKER, ["--connect-timeout=900", *["--evaluator"] * (task.role == "evaluator"), *flags])

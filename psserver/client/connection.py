@@ -18,7 +18,8 @@ from psserver.tensors import buffers
 from psserver.tensors.layout import Array
 from psserver.wire import frames, messages, pieces
 
-_SERVICE_OF = {method: name for name in ("Store", "Predict", "Shards") for method in getattr(idl, name).thrift_services}
+_SERVICES = ("Store", "Predict", "Shards", "Fits")
+_SERVICE_OF = {method: name for name in _SERVICES for method in getattr(idl, name).thrift_services}
 _INPUT_CODES = (idl.ErrorCode.INVALID, idl.ErrorCode.UNAUTHORIZED, idl.ErrorCode.LIMIT)
 _CONNECT_SECONDS = 5.0
 

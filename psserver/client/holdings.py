@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import idl
 
@@ -36,6 +36,10 @@ class Holdings:
         if lease.start == lease.stop:
             self._untrained.popleft()
         return start, lease.start
+
+    def upcoming(self, size: int) -> Iterator[int]:
+        """The start of each batch that `take` will give."""
+        return (start for lease in self._untrained for start in range(lease.start, lease.stop, size))
 
     def cut(self) -> list[idl.Lease]:
         """What has been taken since the last cut, for a delta to commit."""

@@ -25,6 +25,7 @@ class Outgoing(NamedTuple):
     want_leases: int = 0
     rows: Rows = NO_ROWS
     round: list[idl.Lease] | None = None  # with this, the arrays are overwritten with what the ps decodes
+    tally: idl.Tally | None = None
 
 
 class Packed(NamedTuple):

@@ -57,7 +57,7 @@ class Rounds:
         session: Session,
         replica: Replica,
         batch_size: int,
-        step_seconds: float,
+        step_seconds: float | None,
         *,
         codec: int | None = None,
         overlap: bool = True,
@@ -72,7 +72,8 @@ class Rounds:
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
         self._base: Snapshot
-        self._steps, self._busy_seconds, self._pause_seconds = 0, 0.0, 0.0  # since the last delta
+        self._steps, self._timed_steps, self._busy_seconds, self._pause_seconds = 0, 0, 0.0, 0.0  # since the last delta
+        self.is_timed = True  # the caller clears it for a step that says nothing of its speed
         self._statistics: dict[int, Array] = {}  # the averaged tensors, as they would have been at that time
 
     def batches(self) -> Iterator[Batch]:
@@ -95,7 +96,8 @@ class Rounds:
 
     def _start(self) -> bool:
         """Begins from the ps's weights, with nothing unsent. False once the job is over."""
-        session, self._holdings, self._steps, self._busy_seconds = self._session, Holdings(), 0, 0.0
+        session, self._holdings = self._session, Holdings()
+        self._steps, self._timed_steps, self._busy_seconds = 0, 0, 0.0
         pace = idl.Pace(batch_size=self._batch_size, step_seconds=self._step_seconds)
         if self.state == idl.JobState.TRAINING and session.latest is None:
             self._accept(self._claim(pace, wanted=False), self._clock())
@@ -138,27 +140,36 @@ class Rounds:
                 # Data that comes back from a lost worker must not bring an early learning rate with it.
                 yield Batch(start, stop, max(start, self._plan.samples_applied), self._plan.workers)
                 self._steps += 1
-                self._busy_seconds += self._clock() - began
+                if self.is_timed:
+                    self._timed_steps, self._busy_seconds = (
+                        self._timed_steps + 1,
+                        self._busy_seconds + self._clock() - began,
+                    )
+                self.is_timed = True
 
     def _round_is_over(self) -> bool:
-        next_step_ends = self._clock() + self._busy_seconds / self._steps
+        next_step_ends = self._clock() + self._busy_seconds / max(1, self._timed_steps)
         return not self._holdings or self._steps >= self._plan.steps or next_step_ends > self._ends_at
 
     def _send(self) -> "Future[_Merged | None]":
         began, loss = self._clock(), self._replica.take_loss()
         if loss is not None and not math.isfinite(loss):
             raise PSError(
-                f"training diverged: the loss is {loss} after round {self._base.version.step}; lower --learning-rate"
+                f"training diverged: the loss is {loss} after round {self._base.version.step}; lower the learning rate"
             )
         weights, start = self._replica.read(), self._statistics
         self._statistics = {position: weights[position].copy() for position in start}
         arrays = weights | batch_statistics(self._layout, start, weights, self._steps)
-        outgoing = Outgoing(
-            arrays, idl.Kind.DELTA, self._base.version, steps=self._steps, loss=loss, round=self._holdings.cut()
-        )
-        self._step_seconds, self._steps, self._busy_seconds = self._busy_seconds / self._steps, 0, 0.0
+        outgoing = Outgoing(arrays, idl.Kind.DELTA, self._base.version, steps=self._steps, loss=loss)
+        outgoing = outgoing._replace(round=self._holdings.cut(), tally=self._tally())
+        if self._timed_steps:
+            self._step_seconds = self._busy_seconds / self._timed_steps
+        self._steps, self._timed_steps, self._busy_seconds = 0, 0, 0.0
         self._pause_seconds += self._clock() - began
         return self._session.in_background(lambda: self._exchange(outgoing, began))
+
+    def _tally(self) -> idl.Tally | None:
+        return None
 
     def _exchange(self, outgoing: Outgoing, began: float) -> _Merged | None:
         """Runs beside the step. It turns the weights in `outgoing` into the delta, and then into the changes."""

@@ -36,6 +36,7 @@ class Wanted(NamedTuple):
 
     positions: list[int]
     rows: Rows = NO_ROWS
+    codec: int | None = None  # in place of the session's
 
 
 class Received(NamedTuple):
@@ -79,6 +80,7 @@ class Session:
         self.latest: Snapshot | None = None
         self._target, self.codec, self._device, self._check_job = target, codec, device, check_job
         self._route: _Route | None = None
+        self._expected: Layout | None = None
         self._optimizer = Optimizer()
         self._learning = threading.Lock()
         self._channels: list[Channel] = []
@@ -102,6 +104,11 @@ class Session:
             self.latest = None  # changes to the shared view fit no other copy of the weights
         self.codec = codec
 
+    def expect(self, layout: Layout) -> None:
+        """For a script, each of whose calls has its own weights. The ps's are passed over while they are others."""
+        with self._learning:
+            self._expected, self._route, self.latest = layout, None, None
+
     def _greet(self, connection: Connection) -> None:
         self._learn(connection.call("describe"))
         connection.call(
@@ -117,6 +124,8 @@ class Session:
         if len(addresses) == len(self._target.shards):  # this machine's own way to them, which may be a tunnel
             addresses = list(map(str, self._target.shards))
         with self._learning:
+            if self._expected is not None and layout.difference(self._expected):
+                return
             if (route := self._route) is not None:
                 if difference := layout.difference(route.layout) or layout.difference_by_name(route.layout):
                     raise InputError(f"the ps at {self._target.address} now holds other weights: {difference}")
@@ -139,8 +148,7 @@ class Session:
         return self._known_route().layout
 
     def initialize(self, layout: Layout, arrays: Sequence[Array]) -> bool:
-        encoded = [blobs.encode(position, array, idl.Codec.RAW) for position, array in enumerate(arrays)]
-        blob, staged = blobs.pack(encoded, reply=False)
+        blob, staged = blobs.pack_raw(arrays)
         first = self.main.run(lambda c: c.call("initialize", staged, layout=layout.message(), blob=blob))
         self._learn(self.main.call("describe"))  # now, so that a non-blocking call need never wait for it
         return bool(first)
@@ -242,6 +250,7 @@ class Session:
         download = idl.Download(codec=self.codec, have=None if base is None else base.version.message())
         if wanted is not None:
             download.tensors, download.rows = wanted.positions, rows.pack(wanted.rows)
+            download.codec = wanted.codec or self.codec
         limit = 0 if route is None else blobs.largest_size(route.layout)
         await_reply = connection.begin(method, staged, limit, session=self.id, download=download, **arguments)
 
@@ -261,7 +270,7 @@ class Session:
     def absorb(self, received: Received) -> Snapshot:
         """The base is immutable and is named in the call, so a lost reply or a race cannot cause drift."""
         layout, (version, slices, shards, base, wanted) = self.layout, received
-        positions, ids = wanted or (range(len(layout)), {})
+        positions, ids, _ = wanted or Wanted(list(range(len(layout))))
         with self.stopwatch.measure("decode"):
             old = None if base is None else list(base.values())
             new = shards.decode(slices, old, ids) if shards else blobs.decode(layout.narrowed(ids), *slices[0], old)

@@ -80,20 +80,28 @@ def exec_daemon(module: str, arguments: Sequence[str]) -> NoReturn:
 
 
 def start_daemon() -> None:
-    """Log to standard output, leaving standard error to failures."""
+    log_to_output()
+    end_with_launcher()
+
+
+def log_to_output() -> None:
+    """Standard error is left to failures."""
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("psserver")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def end_with_launcher() -> None:
+    """The launcher holds the other end of standard input, which closes even if it is killed."""
     if os.environ.pop(LIFELINE_VARIABLE, None):
         _lifeline[LIFELINE_VARIABLE] = "1"
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        threading.Thread(target=_await_end_of_input, daemon=True).start()
 
 
-def _end_with_launcher() -> None:
-    """The launcher holds the other end of standard input, which closes even if it is killed."""
+def _await_end_of_input() -> None:
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGTERM)

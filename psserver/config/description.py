@@ -26,6 +26,7 @@ class Description:
     outputs: int = 0  # classes, or values to regress on
     threshold: float = 0.5  # above which a single output means the second of two classes
     own_optimizer: str | None = None  # in rounds: the Keras class of the model's own, if `optimizer` cannot describe it
+    script: str | None = None  # whose calls of `fit` are the job
 
     def to_json(self) -> str:
         plain = dataclasses.asdict(self)

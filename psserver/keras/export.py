@@ -33,11 +33,14 @@ def to_keras(network: Any, classes: Sequence[str], path: Path) -> None:
         archive.writestr(CLASSES_FILE, json.dumps(list(classes)))
 
 
-def to_saved_model(network: Any, classes: Sequence[str], input_shape: tuple[int, ...], path: Path) -> None:
-    declared = (getattr(network, "inputs", None) or [None])[0]
-    shape, dtype = ((None, *input_shape), "float32") if declared is None else (declared.shape, declared.dtype)
+def to_saved_model(network: Any, classes: Sequence[str], input_shape: tuple[int, ...] | None, path: Path) -> None:
+    """Without `input_shape`, the model must know its inputs."""
+    declared, signature = (getattr(network, "inputs", None) or [None])[0], None
+    if input_shape is not None:
+        shape, dtype = ((None, *input_shape), "float32") if declared is None else (declared.shape, declared.dtype)
+        signature = [tf.TensorSpec(shape, dtype)]
     with contextlib.redirect_stdout(None):
-        network.export(str(path), format="tf_saved_model", input_signature=[tf.TensorSpec(shape, dtype)], verbose=False)
+        network.export(str(path), format="tf_saved_model", input_signature=signature, verbose=False)
     (path / "assets.extra").mkdir(exist_ok=True)
     (path / "assets.extra" / CLASSES_FILE).write_text(json.dumps(list(classes)))
 

@@ -1,12 +1,16 @@
 """A Keras model's weights as a layout, with any backend."""
 
+import json
 from typing import Any
 
 import keras
+import xxhash
 
 import idl
 from psserver import limits
 from psserver.tensors.layout import Layout, Tensor
+
+_LOOKUPS = (keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization)
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -36,6 +40,17 @@ def layout_of(model: Any, *, first_is_table: bool = False) -> Layout:
         name = f"{position}:{weight.name}"[: limits.NAME_CHARACTERS]
         tensors.append(Tensor(name, tuple(weight.shape), weight.dtype, role, blend, first_is_table and not position))
     return Layout(tensors)
+
+
+def lookups(model: Any) -> list[Any]:
+    """The layers that hold a vocabulary, which is no weight."""
+    return [layer for layer in all_layers(model) if isinstance(layer, _LOOKUPS)]
+
+
+def vocabularies(model: Any) -> str:
+    """A digest of them all; empty if there is none."""
+    words = [[str(word) for word in layer.get_vocabulary()] for layer in lookups(model)]
+    return xxhash.xxh3_64_hexdigest(json.dumps(words).encode()) if words else ""
 
 
 def apply_constraints(model: Any) -> None:

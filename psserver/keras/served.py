@@ -8,12 +8,10 @@ import keras
 import numpy as np
 
 from predictor.inference import BATCH_ROWS
-from psserver import limits
-from psserver.config.form import fits
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError
-from psserver.keras import definition, roles
+from psserver.keras import definition, inference, roles
 from psserver.keras.model import Model
 from psserver.tensors.layout import Array
 
@@ -28,6 +26,7 @@ class ServedModel(Model):
 
     def __init__(self, name: str, network: Any, data: Dataset) -> None:
         super().__init__(name, network, data)
+        self.classes = data.classes
         # A model that does not suit the data fails here, once, rather than on every worker.
         stock_loss = hasattr(keras.losses, definition.loss_name(network))
         if data.classes and self.width < data.outputs and (self.width, data.outputs) != (1, 2):
@@ -55,16 +54,7 @@ class ServedModel(Model):
         return self.loss(x, y, outputs, training=False), outputs
 
     def conform(self, inputs: Array) -> Array:
-        """A caller's samples as a batch for the model. This runs no op, so any thread may call it."""
-        if not (inputs.ndim and fits(inputs.shape[1:], self.input_shape)):
-            if not fits(inputs.shape, self.input_shape):
-                raise InputError(f"the input has shape {inputs.shape}, expected samples of shape {self.input_shape}")
-            inputs = inputs[None]
-        if not 0 < len(inputs) <= limits.PREDICT_ROWS:
-            raise InputError(f"the input has {len(inputs):,} samples, expected 1 to {limits.PREDICT_ROWS:,}")
-        if inputs.dtype.kind == "f" and not (math.isfinite(inputs.min()) and math.isfinite(inputs.max())):
-            raise InputError("the input holds NaN or Inf")
-        return inputs.reshape(len(inputs), *self.input_shape)
+        return inference.conformed(inputs, self.input_shape)
 
     def infer(self, inputs: Array) -> Array:
         return np.asarray(self._infer(self.inputs(inputs)))

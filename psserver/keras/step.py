@@ -50,6 +50,10 @@ class TrainingStep:
         self._compiled: dict[str, backends.Step] = {}
         self._by_workers: dict[int, backends.Step] = {}
 
+    def forget(self) -> None:
+        """A traced step holds constants that were derived from frozen weights."""
+        self._compiled, self._by_workers = {}, {}
+
     def among(self, workers: int) -> backends.Step:
         """The step while that many train. Numbers that need the same settings share one compilation."""
         if (workers := max(1, min(workers, _MANY_WORKERS))) not in self._by_workers:

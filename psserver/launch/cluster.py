@@ -5,14 +5,15 @@ import dataclasses
 import json
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 import idl
 from psserver.client.channel import Channel, Target
-from psserver.config import addresses, security
+from psserver.config import addresses, script, security
 from psserver.config.job import new_run_folder
 from psserver.config.spec import ClusterSpec
 from psserver.errors import InputError, PSError, first_line
@@ -22,6 +23,8 @@ from psserver.launch.node import Order
 from psserver.storage import places, remote
 
 _PS_GRACE_SECONDS, _GRACE_SECONDS = 120.0, 5.0
+_SCRIPT_GRACE_SECONDS = 30.0  # for the other copies, once the chief has ended
+_TRACEBACK = "Traceback (most recent call last)"
 _ANY = ("0.0.0.0", "::")
 
 
@@ -50,7 +53,7 @@ class Cluster:
         self._plan, self._engine, self._say, self._folder = plan, engine, say, local_folder(plan)
         self._servers: list[_Daemon] = []
         self._workers: list[_Daemon] = []
-        self._published = False
+        self._published = self.script_has_ended = False
         self._ps = Channel(Target.of(self.spec, 0, self.token))
 
     def __enter__(self) -> Self:
@@ -70,22 +73,32 @@ class Cluster:
         # The ps is watched from here, so a worker may wait for as long as it takes to load.
         flags = [*spec, f"--device={plan.device}", "--connect-timeout=86400"]
         sources = {flag: value for flag, value in plan.job.given().items() if flag in ("model", "data")}
+        if plan.script:
+            flags, sources = [*flags, *plan.script_flags], {"script": plan.script[0]}
         worker = Order("worker", 0, flags, self.token, sources, threads=plan.worker.cpus)
+        chief = worker._replace(sharing=None if self._engine.remote else plan.workers)
         worker = node.with_files(worker) if self._engine.remote else worker
 
         def placed(order: Order) -> _Daemon:
             return _Daemon(order.name, lambda life: self._engine.start(order, logs / f"{order.name}.log", life))
 
         try:
-            self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._say)))
+            self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._relay)))
             for index in range(1, plan.servers):  # before the workers, which could take all of an engine's room
                 self._servers.append(placed(Order("ps", index, server, self.token)))
-            for index in range(plan.workers):
+            if plan.script:  # here, so that its output and its files reach the user
+                self._workers.append(_Daemon(chief.name, lambda _: node.start(chief, logs / "-", attached=True)))
+            for index in range(len(self._workers), plan.workers):
                 self._workers.append(placed(worker._replace(index=index)))
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _relay(self, line: str) -> None:
+        """Beside a script's own output, only those of the ps's lines that need the user."""
+        if not self._plan.script or any(word in line for word in ("warning: ", " is lost: ", "the page is at ")):
+            self._say(line)
 
     def status(self) -> idl.Status | None:
         """None while ps 0 does not answer. Its first answer shows that it holds the job's folder."""
@@ -110,19 +123,38 @@ class Cluster:
             self._say(f"the token is in {token_file}")
 
     def supervise(self, seconds: float) -> bool:
-        """Watch for this long. False once ps 0 has ended by itself."""
+        """Watch for this long. False once ps 0 has ended by itself, or a script has."""
         leader, *others = *self._servers, *self._workers
         status = leader.running.poll(seconds)
         if status == 0:
             return False
         if status is not None:
             self._recover(leader, status, retry=self._published)
+        if self._plan.script and self._workers[0].running.poll() == 0:
+            self.script_has_ended, deadline = True, time.monotonic() + _SCRIPT_GRACE_SECONDS
+            for daemon in self._workers:
+                if daemon.running.poll(max(0, deadline - time.monotonic())) == script.FAILED:
+                    self._fail(daemon)
+            return False
         for daemon in others:
+            if self._plan.script and daemon.running.poll() == script.FAILED:
+                self._fail(daemon)
             if ended := daemon.running.poll():
                 self._recover(daemon, ended, retry=True)
-            elif ended == 0 and status is not None:  # it was told that the job is over, but the checkpoint may be older
+            elif ended == 0 and status is not None and not self._plan.script:
+                # It was told that the job is over, but the checkpoint may be older.
                 daemon.restart()
         return True
+
+    def _fail(self, copy: _Daemon) -> NoReturn:
+        """The chief has printed its own traceback. It is given a moment to meet the same exception."""
+        if self._workers[0].running.poll(_GRACE_SECONDS) == script.FAILED:
+            copy = self._workers[0]
+        else:
+            with contextlib.suppress(OSError):
+                log = (self._folder / "logs" / f"{copy.name}.log").read_text(errors="replace")
+                print(log[log.rfind(_TRACEBACK) :] if _TRACEBACK in log else log[-500:], end="", file=sys.stderr)
+        raise PSError(f"{Path(self._plan.script[0]).name} failed in {copy.name}")
 
     def _recover(self, daemon: _Daemon, status: int, *, retry: bool) -> None:
         cause, limit = daemon.running.cause(), self._plan.max_restarts

@@ -27,6 +27,12 @@ class LaunchPlan:
     http_port: int | None = None
     bind: str | None = None
     token_file: str | None = None
+    script: tuple[str, ...] = ()  # its path and its arguments
+
+    @property
+    def script_flags(self) -> list[str]:
+        """For each copy, beside the script's path."""
+        return [f"--seed={self.job.seed or 0}", *(f"--argument={each}" for each in self.script[1:])]
 
     def resources(self, order: Order) -> Resources:
         return self.worker if order.role == "worker" else self.ps

@@ -20,7 +20,7 @@ from psserver.config.commands import ERROR_MARK
 from psserver.config.models import is_code
 from psserver.config.security import TOKEN_VARIABLE
 from psserver.errors import InputError, first_line
-from psserver.launch.process import PS, WORKER, Process, python
+from psserver.launch.process import PS, SCRIPT, WORKER, Process, python
 
 _LOG_BYTES = 1 << 20
 
@@ -53,8 +53,8 @@ def with_files(order: Order) -> Order:
     """For a node that may lack this machine's files. Data files are not sent: each node reads its own."""
     files = {}
     for flag, source in (order.sources or {}).items():
-        if usercode.is_function(source) or (flag == "model" and is_code(source)):
-            path = Path(source) if source.lower().endswith(".keras") else usercode.split(source)[0]
+        if usercode.is_function(source) or flag == "script" or (flag == "model" and is_code(source)):
+            path = Path(source) if flag == "script" or source.lower().endswith(".keras") else usercode.split(source)[0]
             try:
                 found = _with_imports(path, path.parent, {})
             except OSError as error:
@@ -84,7 +84,9 @@ def _imported(source: bytes) -> Iterator[str]:
                 yield statement.module.partition(".")[0]
 
 
-def start(order: Order, log_file: Path, on_line: Callable[[str], None] = lambda _: None) -> Process:
+def start(
+    order: Order, log_file: Path, on_line: Callable[[str], None] = lambda _: None, *, attached: bool = False
+) -> Process:
     environment = {TOKEN_VARIABLE: order.token}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if order.role == "worker" and (threads := order.threads or (order.sharing and max(1, cores // order.sharing))):
@@ -95,7 +97,8 @@ def start(order: Order, log_file: Path, on_line: Callable[[str], None] = lambda 
         *order.flags,
         *(f"--{flag}={value}" for flag, value in (order.sources or {}).items()),
     ]
-    return Process(python(PS if order.role == "ps" else WORKER, *flags), environment, log_file, on_line)
+    module = PS if order.role == "ps" else SCRIPT if "script" in (order.sources or {}) else WORKER
+    return Process(python(module, *flags), environment, log_file, on_line, attached=attached)
 
 
 def run(order: Order, on_line: Callable[[str], None] = lambda _: None, ended: threading.Event | None = None) -> Outcome:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from psserver.config.commands import ERROR_MARK, LIFELINE_VARIABLE
 
-PS, WORKER = "psserver.server.command", "worker.command"
+PS, WORKER, SCRIPT = "psserver.server.command", "worker.command", "psserver.launch.script"
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -28,7 +28,10 @@ class Process:
         log_file: Path,
         on_line: Callable[[str], None] = lambda _: None,
         first_line: str | None = None,
+        *,
+        attached: bool = False,
     ) -> None:
+        """An `attached` one writes where the launcher does, and keeps no log."""
         self.log_file, self._on_line = log_file, on_line
         self._last_lines: deque[str] = deque(maxlen=20)
         # Its own session, so that Ctrl-C reaches only the launcher, which then ends things in order.
@@ -36,8 +39,8 @@ class Process:
             command,
             env={**os.environ, **environment, LIFELINE_VARIABLE: "1", "PYTHONUNBUFFERED": "1"},
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=None if attached else subprocess.PIPE,
+            stderr=None if attached else subprocess.STDOUT,
             start_new_session=True,
         )
         self._reader = threading.Thread(target=self._read, args=(self._child,), daemon=True)
@@ -52,7 +55,8 @@ class Process:
             self._child.stdin.flush()
 
     def _read(self, child: subprocess.Popen[bytes]) -> None:
-        assert child.stdout is not None
+        if child.stdout is None:
+            return
         with child.stdout:
             for data in child.stdout:
                 with contextlib.suppress(OSError), self.log_file.open("ab") as log:  # a full disk stops nothing
@@ -82,7 +86,7 @@ class Process:
         for line in reversed(self._last_lines):
             if ERROR_MARK in line and not line.startswith("srun"):
                 return line.partition(ERROR_MARK)[2]
-        return f"{self._last_lines[-1] if self._last_lines else f'exit status {status}'} (see {self.log_file})"
+        return f"{self._last_lines[-1]} (see {self.log_file})" if self._last_lines else f"exit status {status}"
 
     def terminate(self) -> None:
         self._child.terminate()

@@ -27,6 +27,7 @@ _STATES = {"exported": "finished", "finished": "writing results"}
 def render(job: Document, *, live: bool) -> str:
     flags, state = job["job"], _STATES.get(job["state"], job["state"])
     name = " on ".join(Path(flags[flag]).name for flag in ("model", "data")) if job["samples_total"] else "plain store"
+    name = job.get("script", name)
     state = "stopped early" if job["stopped_early"] else state
     servers = f"{len(job['shards'])} shards" if job["shards"] else None
     facts = (state, flags["mode"], job["optimizer"]["name"], f"codec {flags['codec']}", servers)

@@ -27,6 +27,7 @@ def document(status: idl.Status, description: Description, scores: dict[str, flo
         "job": description.job.as_dict(),
         "optimizer": {"name": description.own_optimizer} if description.own_optimizer else vars(description.optimizer),
         "classes": description.classes,
+        **({"script": description.script} if description.script else {}),
     }
     return {**scores, **fields, "advice": advice(status, description.job, fields["bottleneck"]), **settings}
 
@@ -45,7 +46,7 @@ def stopwatches(status: idl.Status) -> str:
     return "\n".join([*workers, timing.format_timings("ps", status.stopwatch)])
 
 
-def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
+def closing_lines(summary: dict[str, Any], folder: str, *, has_model: bool = True) -> list[str]:
     samples, seconds = summary["samples_applied"], summary["train_seconds"]
     rate = f" ({samples / seconds:,.0f} samples/s)" if seconds else ""
     best = summary["best"]
@@ -59,8 +60,8 @@ def closing_lines(summary: dict[str, Any], folder: str) -> list[str]:
         *(_shares(summary["workers"]) if in_rounds else ()),
         summary["advice"],
         better and f"best.keras is from after epoch {best['epoch']}, at test loss {best['test_loss']:.4f}",
-        _relapse(summary),
-        f"wrote model.keras and summary.json to {folder}",
+        None if "script" in summary else _relapse(summary),
+        f"wrote {'model.keras and ' * has_model}summary.json to {folder}",
         scores_text(summary),
     ]
     return [line for line in lines if line]

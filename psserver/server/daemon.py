@@ -25,6 +25,7 @@ from psserver.server.job.merges import keep_merging
 from psserver.server.job.preparation import Prepared
 from psserver.server.job.results import Results
 from psserver.server.job.runner import Runner
+from psserver.server.job.script import ScriptFiles
 from psserver.server.monitor import Monitor
 from psserver.server.options import Options
 from psserver.server.rpc.budget import Budget
@@ -32,6 +33,7 @@ from psserver.server.rpc.changes import await_any, raise_failure
 from psserver.server.rpc.listener import Listener
 from psserver.server.rpc.peer import Peer
 from psserver.server.rpc.pools import Pool
+from psserver.server.services.fits import FitsService
 from psserver.server.services.parking import Parking
 from psserver.server.services.predict import PredictService
 from psserver.server.services.store import StoreService
@@ -66,7 +68,7 @@ def _serving(
 def follow(sock: socket.socket, leader: Address, options: Options) -> None:
     """Serves as any ps but the first."""
     role = Follower(leader, options)
-    with _serving(sock, options, role, role.new_peer, Store=role, Predict=role) as signalled:
+    with _serving(sock, options, role, role.new_peer, Store=role, Predict=role, Fits=role) as signalled:
         await_any(task := gevent.spawn(role.run), signalled)
         role.stop(signalled=not task.dead)
     raise_failure(task)
@@ -81,7 +83,8 @@ class FirstPs:
         coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, log.info)
         history = History.restore(saved.get("history") if saved else None)
         monitor = Monitor(coordinator, history, timeline=description.job.timeline)
-        store, lifecycle = Store(coordinator, Pool(1).run_sized), Lifecycle(coordinator)
+        store = Store(coordinator, Pool(1).run_sized)
+        lifecycle = Lifecycle(store)
         role = Leader(store, monitor, description, options) if options.shards > 1 else Sole(store, monitor.stopwatch)
         forecaster, parking = Forecaster(), Parking(queue.put)
         live = None if model is None else LiveModel(model, role.snapshot)
@@ -92,8 +95,15 @@ class FirstPs:
         self._role, self._options, self._predicts = role, options, model is not None
         self._runner = Runner(role, lifecycle, monitor, checkpoints, self.results)
         self._store = StoreService(role, lifecycle, monitor, parking, description, options.credentials.token)
-        self._predict = PredictService(queue, forecaster, parking, live, monitor.stopwatch)
-        self._loops: list[Callable[[], object]] = [self._predict.follow_events, self._predict.answer_requests]
+        files = ScriptFiles(folder, role, trusted=options.credentials.token is not None)
+        served = files.live_model if description.script else None if live is None else lambda: live
+        self._predict = PredictService(queue, forecaster, parking, served, monitor.stopwatch)
+        self._fits = FitsService(role, lifecycle, checkpoints, self.results, files, description)
+        self._loops: list[Callable[[], object]] = [
+            self._predict.follow_events,
+            self._predict.answer_requests,
+            self._fits.await_beginning,
+        ]
         if evaluation is not None:
             self._loops += [evaluation.take_versions, evaluation.score_versions, self.results.keep_events]
         if checkpoint is not None:
@@ -109,8 +119,8 @@ class FirstPs:
         self._budget = Budget(room, options.policy.stall_timeout / 3)
 
     def _largest_blob(self) -> int:
-        if not self._role.store.initialized:
-            return sys.maxsize  # the budget decides
+        if not self._role.store.initialized or self._role.store.fit is not None:
+            return sys.maxsize  # the next model may be of any size, so the budget decides
         other = limits.PREDICT_BYTES if self._predicts else limits.FRAME_BYTES
         return max(blobs.largest_size(self._role.store.layout), other)
 
@@ -118,6 +128,6 @@ class FirstPs:
         return Peer(self._budget, self._largest_blob, trusted=self._options.credentials.token is None)
 
     def serve(self, sock: socket.socket) -> None:
-        options = self._options
-        with _serving(sock, options, self._role, self._new_peer, Store=self._store, Predict=self._predict) as signalled:
+        options, services = self._options, {"Store": self._store, "Predict": self._predict, "Fits": self._fits}
+        with _serving(sock, options, self._role, self._new_peer, **services) as signalled:
             self._runner.run(self._loops, signalled, exit_when_done=options.exit_when_done)

@@ -98,7 +98,7 @@ class Monitor:
             train_seconds=coordinator.train_seconds,
             workers=sorted((session.status for session in sessions), key=lambda worker: worker.name),
             stopwatch=self.stopwatch.timings(),
-            samples_total=None if coordinator.rules.plan is None else coordinator.rules.plan.total,
+            samples_total=coordinator.samples_total,
             loss=coordinator.loss,
             checkpoint=self.checkpointed and self.checkpointed.message(),
             checkpoint_age=None if self.checkpointed is None else time.monotonic() - self._checkpointed_at,

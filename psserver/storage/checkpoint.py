@@ -55,9 +55,8 @@ def write(checkpoint: Checkpoint, file: BinaryIO) -> None:
     arrays = [{"dtype": array.dtype.name, "shape": array.shape} for array in checkpoint.arrays]
     header = json.dumps({"state": checkpoint.state, "arrays": arrays}).encode()
     digest = xxhash.xxh3_128()
-    prefix = memoryview(
-        _PREFIX.pack(_MAGIC, FORMAT if checkpoint.state.get("has_velocity") else 1, len(header)) + header
-    )
+    version = FORMAT if checkpoint.state.keys() & {"has_velocity", "fit"} else 1
+    prefix = memoryview(_PREFIX.pack(_MAGIC, version, len(header)) + header)
     for data in (prefix, *map(bytes_of, checkpoint.arrays)):
         for start in range(0, len(data), _STRIDE):
             digest.update(data[start : start + _STRIDE])

@@ -10,6 +10,8 @@ from psserver.storage import checkpoint, places, remote
 log = logging.getLogger(__name__)
 
 KEEP = 3
+MODEL = "model.keras"
+TEMPLATE = "untrained.keras"  # of a script's job: the model that its checkpoints' weights belong to
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.ckpt")
 

@@ -35,6 +35,22 @@ class SavedHistory(TypedDict):
     best: Plain | None
 
 
+class SavedFit(TypedDict):
+    """A script's present call of `fit`."""
+
+    call: Plain
+    beginning: Plain
+    chief: str  # its session
+    first_step: int
+    epoch: int  # the last that was opened
+    plan: Plain  # of that epoch
+    over: bool
+    kept: bool
+    state: str  # the chief's, which the ps does not read
+    learning_rates: list[float]
+    metrics: list[float]
+
+
 class Header(TypedDict):
     job: SavedJob
     generation: int
@@ -43,3 +59,4 @@ class Header(TypedDict):
     coordinator: SavedCoordinator
     history: NotRequired[SavedHistory | None]
     has_velocity: NotRequired[bool]  # format 2: the merge's velocity lies between the weights and the slots
+    fit: NotRequired[SavedFit]  # format 2

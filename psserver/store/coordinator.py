@@ -7,6 +7,8 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 import idl
 from idl.plain import from_plain, to_plain
 from predictor import events
@@ -16,10 +18,10 @@ from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
 from psserver.storage.schema import SavedCoordinator
 from psserver.store.gate import Gate, staleness_bucket
-from psserver.store.ledger import DataPlan, Ledger, Part
+from psserver.store.ledger import UNKNOWN, DataPlan, Ledger, Part
 from psserver.store.sessions import ACTIVE, LEFT, LOST, SessionRecord, Sessions, is_worker
 from psserver.store.update import Update
-from psserver.tensors.layout import Version
+from psserver.tensors.layout import Array, Version
 
 _LOSS_MEMORY = 50  # updates
 
@@ -28,6 +30,8 @@ _LOSS_MEMORY = 50  # updates
 class RoundRules:
     codec: int | None = None  # None follows the links
     every_epoch: bool = False  # each epoch must end in a version of its own, to be evaluated
+    first_step: int = 0  # from which the merge's momentum rises
+    relieves: bool = True  # a worker that is overdue, before its heartbeat times out
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Admitted:
     loss: float | None
     parts: list[Part]
     staleness: int
+    metrics: Array | None
 
 
 class Coordinator:
@@ -71,6 +76,7 @@ class Coordinator:
         self.staleness: list[int] = []  # updates in each bucket
         self.train_seconds = 0.0
         self.loss: float | None = None
+        self.metrics: Array = np.zeros(0)  # of a script's present epoch, summed over the workers
         self.clock, self._emit, self.log = clock, emit, log
         self._trainers: dict[str, SessionRecord] = {}
         self._open_step: list[Admitted] = []
@@ -86,6 +92,19 @@ class Coordinator:
     def trainers(self) -> int:
         """Active sessions that take leases."""
         return len(self._trainers)
+
+    @property
+    def samples_total(self) -> int | None:
+        """In a script's job it is an estimate, up to the end of the present call."""
+        if (ledger := self.ledger) is None or ledger.plan.samples == UNKNOWN:
+            return None
+        if (size := ledger.plan.batch_size) is None:
+            return ledger.plan.total or None
+        return self.totals.samples_applied + round(size * (ledger.plan.total - ledger.applied + ledger.plan.after))
+
+    def begin_pass(self, plan: DataPlan) -> None:
+        """Once the last one's ledger is finished."""
+        self.ledger, self.metrics = Ledger(plan), np.zeros(0)
 
     # Membership
 
@@ -172,7 +191,7 @@ class Coordinator:
 
     def may_start(self) -> bool:
         assert self.ledger is not None
-        if self.ledger.cursor or self.trainers >= self.rules.start_workers:
+        if self.ledger.cursor or self.ledger.plan.before or self.trainers >= self.rules.start_workers:
             return True
         if self._first_claim_at is None:
             self._first_claim_at = self.clock()
@@ -267,7 +286,8 @@ class Coordinator:
         session.progress_at = self.clock()
         self._emit(events.Uploaded(session.id, self.clock()))
         samples = 0 if update.kind == idl.Kind.PARAMETERS else update.samples
-        return Admitted(session, update.sequence, samples, update.loss, [(f.start, f.stop) for f in fronts], staleness)
+        samples, parts = samples if update.counted is None else update.counted, [(f.start, f.stop) for f in fronts]
+        return Admitted(session, update.sequence, samples, update.loss, parts, staleness, update.metrics)
 
     @property
     def step_is_open(self) -> bool:
@@ -290,7 +310,9 @@ class Coordinator:
 
     def commit_round(self, version: Version, deltas: list[Admitted]) -> None:
         self._commit(version, deltas)
-        if losses := [(each.loss, each.samples) for each in deltas if each.loss is not None]:  # means of many steps
+        for metrics in (each.metrics for each in deltas if each.metrics is not None):
+            self.metrics = self.metrics + metrics if len(self.metrics) == len(metrics) else metrics
+        if losses := [(each.loss, each.samples) for each in deltas if each.loss is not None and each.samples]:
             self.loss = sum(loss * samples for loss, samples in losses) / sum(samples for _, samples in losses)
 
     def _commit(self, version: Version, step: list[Admitted]) -> None:

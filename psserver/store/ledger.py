@@ -4,11 +4,14 @@ Positions count across epochs: position p is place `p % samples` in epoch `p // 
 Invariant: each position below the cursor is applied, open or returned, and only one of them.
 """
 
+import dataclasses
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 Part = tuple[int, int]  # start and stop, within one epoch
+
+UNKNOWN = 1 << 40  # samples in an epoch whose end is yet to be found
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,18 @@ class DataPlan:
     samples: int
     epochs: int
     lease_samples: int
+    # A script's job has a plan for each epoch, whose positions are batches.
+    before: int = 0  # positions in the earlier epochs
+    after: int = 0
+    batch_size: float | None = None
 
     @property
     def total(self) -> int:
         return self.samples * self.epochs
+
+    @property
+    def whole(self) -> int:
+        return self.before + self.total + self.after
 
 
 class Ledger:
@@ -58,6 +69,10 @@ class Ledger:
             stop = self.cursor = min(end_of_epoch, start + size)
         self.open.add((start, stop))
         return start, stop
+
+    def cut(self) -> None:
+        """Ends a plan of one epoch with what has been handed out."""
+        self.plan = dataclasses.replace(self.plan, samples=self.cursor)
 
     def give_back(self, part: Part) -> None:
         self.open.remove(part)

@@ -13,6 +13,7 @@ from psserver import limits
 from psserver.errors import InputError
 from psserver.optim import merge
 from psserver.store.coordinator import Admitted, Coordinator
+from psserver.store.ledger import Ledger
 from psserver.store.sessions import SessionRecord
 from psserver.store.update import Update
 from psserver.tensors.layout import Version
@@ -36,9 +37,9 @@ class _Worker:
 
 class Rounds:
     def __init__(self, coordinator: Coordinator, weight_bytes: int) -> None:
-        rules, ledger = coordinator.rules, coordinator.ledger
-        assert rules.rounds is not None and ledger is not None
-        self._coordinator, self._rules, self._ledger, self._clock = coordinator, rules.rounds, ledger, coordinator.clock
+        rules = coordinator.rules
+        assert rules.rounds is not None
+        self._coordinator, self._rules, self._clock = coordinator, rules.rounds, coordinator.clock
         self._planner = Planner(rules.rounds.codec, weight_bytes, rules.start_workers)
         self._workers: dict[str, _Worker] = {}
         self._held: list[Admitted] = []
@@ -46,6 +47,11 @@ class Rounds:
         self._ends_at = 0.0  # when workers are to send their deltas
         self._merged_steps: deque[int] = deque(maxlen=_MERGES_REMEMBERED)
         self._logged: tuple[float, int] | None = None
+
+    @property
+    def _ledger(self) -> Ledger:
+        assert self._coordinator.ledger is not None
+        return self._coordinator.ledger
 
     # Who takes part
 
@@ -95,7 +101,7 @@ class Rounds:
 
     def _most_samples(self, workers: int) -> float:
         """In one round, of all workers together."""
-        most = self._ledger.plan.total / (_ROUNDS_IN_A_JOB if workers > 1 else _ROUNDS_ALONE)
+        most = self._ledger.plan.whole / (_ROUNDS_IN_A_JOB if workers > 1 else _ROUNDS_ALONE)
         return min(most, self._ledger.plan.samples / 2) if self._rules.every_epoch else most
 
     def _top_up(self, worker: _Worker) -> int:
@@ -103,7 +109,7 @@ class Rounds:
         session, pace, present = worker.session, worker.pace, self._present()
         if not self._working():
             self._begin_round(present)
-        if not session.leases and self._ledger.next_start() is None:
+        if not session.leases and self._ledger.next_start() is None and self._rules.relieves:
             self._relieve_overdue()
         share = pace.speed / sum(other.pace.speed for other in present) / pace.batch_size  # batches for each sample
         steps = max(1, min(round(share * self._most_samples(len(present))), 1 << 30))
@@ -161,11 +167,11 @@ class Rounds:
         for worker in self._workers.values():
             if worker.arrived_at is not None:
                 worker.held_seconds = self._clock() - worker.arrived_at
-        total = self._ledger.plan.total
-        if self._ledger.applied + sum(admitted.samples for admitted in self._held) == total:
+        plan, done = self._ledger.plan, self._ledger.plan.before + self._ledger.applied
+        if done + sum(stop - start for admitted in self._held for start, stop in admitted.parts) == plan.whole:
             return 0.0  # nobody is left to correct an overshoot
         speeds = [worker.pace.speed for worker in self._working()]
-        return merge.momentum(speeds, self._coordinator.version.step + 1, self._ledger.applied / total)
+        return merge.momentum(speeds, self._coordinator.version.step + 1 - self._rules.first_step, done / plan.whole)
 
     def commit(self, version: Version) -> None:
         """The held deltas are in the weights, as `version`."""

@@ -14,6 +14,7 @@ from psserver.errors import InputError, PSError
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import Header, SavedHistory, SavedJob
 from psserver.store.coordinator import Coordinator
+from psserver.store.fit import Fit
 from psserver.store.journal import Journal
 from psserver.store.rounds import Rounds
 from psserver.store.sessions import SessionRecord
@@ -31,6 +32,7 @@ class Store:
         self.shares: dict[int, list[Array]] = {}  # the states that the other shards are to start from
         self.run = run
         self.rounds: Rounds | None = None  # set with the weights, in a job of rounds
+        self.fit: Fit | None = None  # in a script's job
         self.in_rounds = coordinator.rules.rounds is not None
         self._shard: Shard | None = None
 
@@ -123,17 +125,24 @@ class Store:
 
     def checkpoint(self, job: SavedJob, history: SavedHistory | None = None) -> Checkpoint:
         """Later uploads cannot change it. With several ps its arrays are this one's, and are to be `joined`."""
-        state: Header = {
+        state = self.header(job, history, self.layout)
+        state["counts"] = list(self.shard.counts)
+        if self.in_rounds:
+            state["has_velocity"] = True
+        if self.fit is not None:
+            state["fit"] = self.fit.save()
+        return Checkpoint(state, self.shard.state(slots=True))
+
+    def header(self, job: SavedJob, history: SavedHistory | None, layout: Layout) -> Header:
+        """For weights alone."""
+        return {
             "job": job,
             "generation": self.coordinator.version.generation,
-            "layout": to_plain(self.layout.message()),
-            "counts": list(self.shard.counts),
+            "layout": to_plain(layout.message()),
+            "counts": [],
             "coordinator": self.coordinator.save(),
             "history": history,
         }
-        if self.in_rounds:
-            state["has_velocity"] = True
-        return Checkpoint(state, self.shard.state(slots=True))
 
     def joined(self, states: Sequence[Sequence[Array]]) -> list[Array]:
         """Every shard's state at one version, as the state of a single ps."""
@@ -146,6 +155,8 @@ class Store:
     def restore(self, checkpoint: Checkpoint) -> None:
         """The caller has checked that the checkpoint is of this job."""
         self.coordinator.restore(checkpoint.state["coordinator"])
+        if "fit" in checkpoint.state:
+            self.fit = Fit(self.coordinator, checkpoint.state["fit"])
         layout, weights = checkpoint.layout, checkpoint.weights
         end = len(layout) + len(layout.trainable) * checkpoint.state.get("has_velocity", False)
         velocity, slots = checkpoint.arrays[len(layout) : end], checkpoint.arrays[end:]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 import idl
 from psserver import limits
 from psserver.errors import InputError
@@ -26,6 +28,8 @@ class Update:
     rows: Rows = field(default_factory=dict)
     round: list[idl.Lease] | None = None  # the front of each lease behind a delta for the next merge
     quantised: dict[int, Quantised] = field(default_factory=dict)  # more of that delta's tensors
+    counted: int | None = None  # the samples behind it, where its leases count batches
+    metrics: Array | None = None
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +51,8 @@ class Update:
         ):
             if not lowest <= value <= highest:
                 raise InputError(f"the upload's {name} is {value}, expected {lowest:,} to {highest:,}")
+        if (tally := upload.tally) and (not 0 <= tally.samples < 1 << 40 or len(tally.metrics) % 8):
+            raise InputError("the upload's tally needs a count of samples, and whole doubles")
         if upload.lease is not None and upload.kind == idl.Kind.PARAMETERS:
             raise InputError("an upload of parameters cannot commit a lease")
         for position in rows.keys() - arrays.keys():
@@ -65,4 +71,6 @@ class Update:
             lease=upload.lease,
             rows=rows,
             round=upload.round,
+            counted=tally.samples if tally else None,
+            metrics=np.frombuffer(tally.metrics, "<f8").copy() if tally else None,
         )

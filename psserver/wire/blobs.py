@@ -57,6 +57,11 @@ def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[id
     return idl.Blob(sections=[item.section for item in encoded], piece=piece), others
 
 
+def pack_raw(arrays: Sequence[Array]) -> tuple[idl.Blob, deque[idl.Piece]]:
+    """All tensors in order, for a call."""
+    return pack([encode(position, array, idl.Codec.RAW) for position, array in enumerate(arrays)], reply=False)
+
+
 def bundle(arrays: Sequence[Array]) -> list[Encoded]:
     """Raw and back to back, for a receiver that knows what they are."""
     chunks = list(map(buffers.bytes_of, arrays))

@@ -15,11 +15,12 @@ from psserver.observe.summary import scores_text
 from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.job.live_model import LiveModel
 from psserver.server.monitor import Monitor
+from psserver.storage.folder import MODEL
 from psserver.storage.places import Place
 from psserver.store.shard import Snapshot
 
 if TYPE_CHECKING:
-    from psserver.keras.served import Scores
+    from psserver.keras.served import Scores, ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ _WAITING = 4  # versions
 
 
 class Evaluation:
-    def __init__(self, lifecycle: Lifecycle, monitor: Monitor, live: LiveModel, job: Job, place: Place) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, monitor: Monitor, live: "LiveModel[ServedModel]", job: Job, place: Place
+    ) -> None:
         self.on_scores: Callable[[Point], None] = lambda _: None
         self.stopped_early = False
         self._lifecycle, self._live, self._job, self._place = lifecycle, live, job, place
@@ -72,7 +75,7 @@ class Evaluation:
         """Writes model.keras, too."""
         self._lifecycle.changes.wait_until(self._waiting.empty, math.inf if self._job.evaluate_every else 0)
         position, weights = self._monitor.position(), self._live.newest()
-        self._live.run(weights, lambda: self._save("model.keras"))
+        self._live.run(weights, lambda: self._save(MODEL))
         return {name: value for name, value in self._score(position, weights).items() if name.startswith("test_")}
 
     def _score(self, position: Point, weights: Snapshot) -> Point:

@@ -7,12 +7,12 @@ from gevent.event import Event
 import idl
 from psserver.errors import PSError
 from psserver.server.rpc.changes import Changes
-from psserver.store.coordinator import Coordinator
+from psserver.store.store import Store
 
 
 class Lifecycle:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self.coordinator, self.changes, self.closed = coordinator, Changes(), False
+    def __init__(self, store: Store) -> None:
+        self._store, self.coordinator, self.changes, self.closed = store, store.coordinator, Changes(), False
         self.all_applied, self.finished, self.exported, self.stopping = Event(), Event(), Event(), Event()
         self._milestone, self._milestone_reached = math.inf, Event()
 
@@ -24,11 +24,12 @@ class Lifecycle:
             return idl.JobState.FINISHED
         if self.stopping.is_set():
             return idl.JobState.STOPPING
-        return idl.JobState.SERVING if self.coordinator.ledger is None else idl.JobState.TRAINING
+        between_calls = self._store.fit is not None and self._store.fit.phase == idl.Phase.OVER
+        return idl.JobState.SERVING if self.coordinator.ledger is None or between_calls else idl.JobState.TRAINING
 
     def notify(self) -> None:
         """Wake the calls that wait for a step, a lease or a departure."""
-        if self.coordinator.ledger is not None and self.coordinator.ledger.finished:
+        if self.coordinator.ledger is not None and self.coordinator.ledger.finished and self._store.fit is None:
             self.all_applied.set()
         if self.coordinator.totals.samples_applied >= self._milestone:
             self._milestone_reached.set()

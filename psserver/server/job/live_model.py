@@ -1,20 +1,22 @@
 """The ps's Keras model on a thread of its own, where each piece of work finds one whole version loaded."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from predictor.inference import Inference
 from psserver.server.rpc.pools import Pool
 from psserver.store.shard import Snapshot
 
 if TYPE_CHECKING:
+    from psserver.keras.inference import Predictor
     from psserver.keras.served import ServedModel
 
 T = TypeVar("T")
+M = TypeVar("M", bound="ServedModel | Predictor", covariant=True)
 
 
-class LiveModel:
-    def __init__(self, model: "ServedModel", newest: Callable[[], Snapshot]) -> None:
+class LiveModel(Generic[M]):
+    def __init__(self, model: M, newest: Callable[[], Snapshot]) -> None:
         self.model, self.inference = model, Inference(model)
         self.newest, self._pool = newest, Pool(1)
 

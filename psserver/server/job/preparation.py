@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from psserver.config import usercode
 from psserver.config.description import Description
 from psserver.config.flags import JobFlags
+from psserver.config.form import Form
 from psserver.config.job import Job, option
 from psserver.config.models import NO_MODEL, is_code
 from psserver.data import load, providers
@@ -14,8 +15,10 @@ from psserver.errors import InputError
 from psserver.keras import runtime
 from psserver.server.job import first_weights, modes, settings
 from psserver.storage.checkpoint import Checkpoint
-from psserver.storage.schema import SavedJob
-from psserver.store.coordinator import Rules
+from psserver.storage.schema import SavedFit, SavedJob
+from psserver.store.coordinator import RoundRules, Rules
+from psserver.store.ledger import DataPlan
+from psserver.wire import codecs
 
 if TYPE_CHECKING:
     from psserver.keras.served import ServedModel
@@ -42,6 +45,10 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
     if checkpoint is not None:
         before = Description.from_json(checkpoint.state["job"]["description"])
         given = _inherit(given, JobFlags(**checkpoint.state["job"]["given"]))
+        if "fit" in checkpoint.state:
+            if given.model != NO_MODEL:
+                raise InputError(f"{given.out} holds a job of the script {before.script}; use another --out")
+            return for_script(given, checkpoint.state["fit"])
     job = modes.resolve(given, before.job if before else None)
     if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
         raise _mismatch("model", job, before.job)
@@ -68,6 +75,21 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
     if checkpoint is not None and before is not None:
         _check_resumable(prepared, before, checkpoint)
     return prepared
+
+
+def for_script(given: JobFlags, fit: SavedFit) -> Prepared:
+    """The script has the model, the data and the optimizer, so the ps needs none of them."""
+    codec = "auto" if given.codec in (None, "topk") else given.codec
+    job, beginning = dataclasses.replace(given.applied_to(Job()), mode="rounds", codec=codec), fit["beginning"]
+    optimizer, shape = settings.choose_optimizer(job, None), beginning["sample_shape"]
+    # A retracing of the step at an epoch's last, shorter batch must not be taken for a frozen worker.
+    rounds = RoundRules(codecs.BY_NAME.get(codec), True, fit["first_step"], relieves=False)
+    rules = dataclasses.replace(settings.rules(job, optimizer, None), plan=DataPlan(**fit["plan"]), rounds=rounds)
+    form = None if shape is None else Form(tuple(shape))
+    description = Description(
+        job, optimizer, form=form, own_optimizer=beginning["optimizer"], script=beginning["script"]
+    )
+    return Prepared(given, description, rules, None, None)
 
 
 def _facts(model: "ServedModel") -> dict[str, Any]:

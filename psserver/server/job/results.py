@@ -10,6 +10,7 @@ import gevent
 import idl
 from predictor.forecast import Forecaster
 from psserver.config.description import Description
+from psserver.errors import first_line
 from psserver.observe import summary
 from psserver.observe.tensorboard import EventFile
 from psserver.server.job.evaluation import Evaluation
@@ -69,11 +70,28 @@ class Results:
         assert self._evaluation is not None
         self._scores = self._evaluation.final()
         self.write_so_far()
-        document = self.document() | {"state": "exported"}
-        self._write(summary.FILE, json.dumps(document, indent=2))
+        document = self._write_summary()
         self.log_stopwatches()
         for line in summary.closing_lines(document, self._place.name):
             log.info("%s", line)
+
+    def _write_summary(self) -> dict[str, Any]:
+        document = self.document() | {"state": "exported"}
+        self._write(summary.FILE, json.dumps(document, indent=2))
+        return document
+
+    def add_scores(self, epoch: int, scores: dict[str, float | None]) -> None:
+        """A script's, on its validation data."""
+        named = {f"test_{name}": value for name, value in scores.items()}
+        self._monitor.history.add_evaluation(self._monitor.position() | {"epoch": epoch} | named)
+
+    def write_for_script(self) -> None:
+        """At the end of each call of `fit`, since any may be the last."""
+        try:
+            self.write_so_far()
+            self._write_summary()
+        except OSError as error:
+            log.warning("warning: %s is not written to %s: %s", summary.FILE, self.folder, first_line(error))
 
     def log_stopwatches(self) -> None:
         if not self._description.job.in_rounds:  # there they would bury the result; each worker's log has its own

@@ -37,7 +37,7 @@ class Runner:
         own = self._role.run, self._tick, self._checkpoints.keep, self._finish_when_done
         tasks = [gevent.spawn(loop) for loop in (*own, *loops)]
         await_any(signalled, lifecycle.stopping, *tasks)
-        if isinstance(tasks[0].value, StartAgain):
+        if any(isinstance(task.value, StartAgain) for task in tasks) and not signalled.is_set():
             raise StartAgain
         if lifecycle.stopping.is_set():
             self._await_goodbyes()
@@ -50,7 +50,7 @@ class Runner:
             self._results.log_stopwatches()
             with contextlib.suppress(OSError):
                 self._results.write_so_far()
-        raise_failure(*tasks)
+        raise_failure(*(task for task in tasks if not isinstance(task.value, StartAgain)))
         if not saved:
             raise PSError(f"the last checkpoint could not be written to {self._results.folder}")
         if not lifecycle.exported.is_set() and self._role.store.initialized:

@@ -162,7 +162,7 @@ class Listener:
     def _dispatch(self, name: str, reader: messages.Reader, peer: Peer, refusal: PSError | None) -> tuple[int, Any]:
         method = self._methods.get(name)
         if method is None:
-            text = f"no method {name[:80]!r}; the services are multiplexed as Store, Predict and Shards"
+            text = f"no method {name[:80]!r}; the services are multiplexed as Store, Predict, Shards and Fits"
             return TMessageType.EXCEPTION, TApplicationException(TApplicationException.UNKNOWN_METHOD, text)
         if name != "Store:fetch":
             peer.drop_outgoing()

@@ -1,7 +1,8 @@
 """The Predict service. It reads the Store's queue to time pushes, and batches inference."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gevent
 from gevent.event import AsyncResult
@@ -32,7 +33,7 @@ class PredictService:
         queue: "Queue[events.Event]",
         forecaster: Forecaster,
         parking: Parking,
-        live: LiveModel | None,
+        live: "Callable[[], LiveModel[Any]] | None",
         stopwatch: Stopwatch,
     ) -> None:
         self._queue, self._forecaster, self._parking = queue, forecaster, parking
@@ -59,7 +60,8 @@ class PredictService:
     def predict(self, peer: Peer, inputs: idl.Batch) -> idl.Answer:
         if self._live is None:
             raise PSError("this ps is a plain store (--model none), so it cannot predict", idl.ErrorCode.NOT_READY)
-        request = _Request(self._live.model.conform(batches.unpack(inputs, peer.assembly.take())), AsyncResult())
+        model = self._live().model
+        request = _Request(model.conform(batches.unpack(inputs, peer.assembly.take())), AsyncResult())
         try:
             self._requests.put_nowait(request)
         except Full:
@@ -68,7 +70,7 @@ class PredictService:
         assert outcome is not None
         version, outputs = outcome
         batch, peer.outgoing = batches.pack(outputs, reply=True)
-        return idl.Answer(version=version.message(), outputs=batch, classes=list(self._live.model.data.classes))
+        return idl.Answer(version=version.message(), outputs=batch, classes=list(model.classes))
 
     def answer_requests(self) -> None:
         """What arrives during one pass of the model shares the next, so no request waits on a timer."""
@@ -79,8 +81,8 @@ class PredictService:
             self._answer(group)
 
     def _answer(self, group: list[_Request]) -> None:
-        live = self._live
-        assert live is not None
+        assert self._live is not None
+        live = self._live()
         try:
             weights = live.newest()
         except PSError as error:

@@ -14,8 +14,19 @@ from psserver.server.services.parking import Parking
 from psserver.server.shards.downloads import check_download
 from psserver.server.shards.sole import Sole
 from psserver.store.sessions import SessionRecord
-from psserver.tensors.layout import Layout, check_values
+from psserver.store.shard import Run
+from psserver.tensors.layout import Array, Layout, check_values
 from psserver.wire import blobs
+
+
+def first_weights(peer: Peer, layout: list[idl.Tensor], blob: idl.Blob, run: Run) -> tuple[Layout, list[Array]]:
+    tensors, data = Layout.of(layout), peer.assembly.take()
+    if [(s.tensor, s.codec) for s in blob.sections] != [(p, idl.Codec.RAW) for p in range(len(tensors))]:
+        raise InputError("initialize takes every tensor, raw and in order")
+    arrays = list(blobs.decode(tensors, blob.sections, data).values())
+    for tensor, array in zip(tensors, arrays, strict=True):
+        run(partial(check_values, tensor, array, idl.Kind.PARAMETERS), tensor.nbytes)
+    return tensors, arrays
 
 
 class StoreService(ConnectionCalls):
@@ -50,13 +61,8 @@ class StoreService(ConnectionCalls):
         peer.after_last_piece = self._lifecycle.stopping.set  # once the caller has its answer
 
     def initialize(self, peer: Peer, layout: list[idl.Tensor], blob: idl.Blob) -> bool:
-        tensors, data = Layout.of(layout), peer.assembly.take()
-        if [(s.tensor, s.codec) for s in blob.sections] != [(p, idl.Codec.RAW) for p in range(len(tensors))]:
-            raise InputError("initialize takes every tensor, raw and in order")
-        arrays = list(blobs.decode(tensors, blob.sections, data).values())
+        tensors, arrays = first_weights(peer, layout, blob, self._store.run)
         with self._role.writer:
-            for tensor, array in zip(tensors, arrays, strict=True):
-                self._store.run(partial(check_values, tensor, array, idl.Kind.PARAMETERS), tensor.nbytes)
             self._lifecycle.check_open()
             return self._store.initialize(tensors, arrays)
 
@@ -96,27 +102,32 @@ class StoreService(ConnectionCalls):
         if self._store.rounds is None:
             raise InputError("this job does not run in rounds; call claim")
         self._store.rounds.observe(member, pace)
-        return self._await_grant(member, want_leases)
+        if (fit := self._store.fit) is not None and pace.epoch is not None and fit.is_open(pace.epoch):
+            fit.steer(member, pace.epoch)
+        return self._await_grant(member, want_leases, pace.epoch)
 
-    def _await_grant(self, member: SessionRecord, want_leases: int) -> idl.Grant:
+    def _await_grant(self, member: SessionRecord, want_leases: int, epoch: idl.Epoch | None = None) -> idl.Grant:
         grant = idl.Grant(state=self._lifecycle.state, leases=[])
 
         def is_answered() -> bool:
             nonlocal grant
-            grant = self._grant(member, want_leases)
+            grant = self._grant(member, want_leases, epoch)
             return bool(grant.leases) or want_leases <= 0 or grant.state != idl.JobState.TRAINING
 
         self._lifecycle.changes.wait_until(is_answered)
         return grant
 
-    def _grant(self, member: SessionRecord, wanted: int) -> idl.Grant:
-        state, trainers = self._lifecycle.state, self._coordinator.trainers
+    def _grant(self, member: SessionRecord, wanted: int, epoch: idl.Epoch | None = None) -> idl.Grant:
+        state, trainers, fit = self._lifecycle.state, self._coordinator.trainers, self._store.fit
+        if fit is not None and not fit.is_open(epoch):
+            state = idl.JobState.FINISHED
         wanted, plan = wanted if state == idl.JobState.TRAINING else 0, None
         with self._stopwatch.measure("data"):
             if self._store.rounds is None:
                 leases = self._coordinator.claim(member, wanted)
             else:
                 leases, plan = self._store.rounds.claim(member, wanted=wanted > 0)
+                plan.learning_rates = fit.learning_rates if fit else None
         if self._coordinator.trainers != trainers:
             self._lifecycle.notify()  # others may be waiting for this one to start
         return idl.Grant(state=state, leases=leases, plan=plan)

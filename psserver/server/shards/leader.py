@@ -36,7 +36,7 @@ _STOP_SECONDS = 5.0
 
 
 class StartAgain(Exception):
-    """A shard has lost its share, so all must go back to the last checkpoint."""
+    """All shards must start from the last checkpoint, as when one has lost its share."""
 
 
 class Leader(Sole):

@@ -1,0 +1,66 @@
+"""Finds the cluster for a call of `fit`, and takes the place of Keras's own loop."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import keras
+
+import idl
+from psserver.client.channel import Target
+from psserver.client.fits import Copy
+from psserver.config import script
+from psserver.config.spec import Address, ClusterSpec, Source
+from psserver.keras.fitting.call import Call
+
+_PATIENCE_SECONDS, _SILENCE_SECONDS = 900.0, 60.0
+_FIRST_CONTACT_SECONDS = 60.0
+
+_copies: dict[Address, Copy] = {}  # the latest used is the last
+
+
+def is_chief() -> bool:
+    return next(reversed(_copies.values())).is_chief if _copies else True
+
+
+def fit(model: Any, cluster: Source | None, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def shared(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        object.__setattr__(model, "__class__", own)
+        given = inspect.signature(keras.Model.fit).bind(model, *arguments, **keywords)
+        given.apply_defaults()
+        if given.arguments["epochs"] <= given.arguments["initial_epoch"]:
+            return keras.Model.fit(model, *arguments, **keywords)
+        return Call(_copy(cluster), model, given.arguments).run()
+
+    if (own := type(model)).fit is keras.Model.fit:
+        return shared(model, *arguments, **keywords)
+    # A model's own `fit`, such as KerasHub's, prepares the data and calls Keras's. Only that call is replaced.
+    object.__setattr__(
+        model, "__class__", type(own.__name__, (own, type("Shared", (keras.Model,), {"fit": shared})), {})
+    )
+    try:
+        return model.fit(*arguments, **keywords)
+    finally:
+        object.__setattr__(model, "__class__", own)
+
+
+def _copy(cluster: Source | None) -> Copy:
+    if (placed := script.placement()) is not None and cluster is None:
+        spec = ClusterSpec.load(placed.spec)
+        spec = dataclasses.replace(spec, token_file=placed.token_file or spec.token_file)
+        target, name = Target.of(spec, placed.patience, tls_ca=placed.tls_ca), f"worker-{placed.number}"
+        part = idl.Part.HELPER if placed.number else idl.Part.CHIEF
+    else:
+        assert cluster is not None
+        target, name, part = Target.of(cluster, _FIRST_CONTACT_SECONDS), None, idl.Part.EITHER
+    if (copy := _copies.pop(target.address, None)) is None:
+        Copy.await_ps(target)
+        target = dataclasses.replace(target, patience=_PATIENCE_SECONDS, silence=_SILENCE_SECONDS)
+        copy = Copy(target, part, name, _device())
+    _copies[target.address] = copy
+    return copy
+
+
+def _device() -> str:
+    devices = [name for name in keras.distribution.list_devices() if not name.startswith("cpu")]
+    return str(devices[0]) if devices else "cpu"

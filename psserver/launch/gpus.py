@@ -1,0 +1,31 @@
+"""A machine's NVIDIA cards, found without importing a backend."""
+
+import os
+import shutil
+import subprocess
+
+from psserver.errors import InputError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def visible() -> list[str]:
+    """As `CUDA_VISIBLE_DEVICES` names them."""
+    if (named := os.environ.get(_VISIBLE)) is not None:
+        return [name for name in named.split(",") if name and not name.startswith("-")]
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    found = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if found.returncode else found.stdout.split()
+
+
+def environment_for(device: str, index: int) -> dict[str, str]:
+    """Gives a process one card, which others may share. With `auto`, workers take them in turn by `index`."""
+    cards = [] if device == "cpu" else visible()
+    number = index % max(1, len(cards)) if device == "auto" else int(device.partition(":")[2] or 0)
+    if device.startswith("gpu") and number >= len(cards):
+        raise InputError(f"--device is {device}, but this machine has {len(cards)} GPU(s)")
+    sharing = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    chosen = {_VISIBLE: cards[number]} if cards else {_VISIBLE: "-1"} if device == "cpu" else {}
+    return {name: os.environ.get(name, value) for name, value in sharing.items()} | chosen
