@@ -19,8 +19,8 @@ def command(name, *arguments):
     return [str(Path(sys.executable).parent / name), *map(str, arguments)]
 
 
-def run(name, *arguments, **options):
-    return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=PATIENCE, **options)
+def run(name, *arguments, timeout=PATIENCE, **options):
+    return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=timeout, **options)
 
 
 def assert_one_line(result, status, *words):

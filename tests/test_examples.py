@@ -19,7 +19,9 @@ def python(example, *arguments):
 def test_two_copies_of_fit_on_half_the_classes_each_make_one_model_that_knows_all_ten(daemons):
     address = daemons.ps("--model", "none").address
     with ThreadPoolExecutor(2) as pool:
-        first, second = (text.splitlines() for text in pool.map(lambda i: python("fit.py", address, "--copy", i), "01"))
+        first, second = (
+            text.splitlines() for text in pool.map(lambda i: python("callback.py", address, "--copy", i), "01")
+        )
     assert (first[0], second[0]) == ("trained on the digits 0 1 2 3 4", "trained on the digits 5 6 7 8 9")
     assert first[1:] == second[1:]
     assert min(map(float, first[1].split()[-10:])) > 0.7

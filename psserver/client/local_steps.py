@@ -6,17 +6,22 @@ import numpy as np
 
 import idl
 from psserver.client.outgoing import Outgoing
+from psserver.optim import merge
 from psserver.tensors.layout import Array, Layout
 
 
 def batch_statistics(
-    layout: Layout, start: Sequence[Array] | Mapping[int, Array], end: Mapping[int, Array], steps: int
+    layout: Layout,
+    start: Sequence[Array] | Mapping[int, Array],
+    end: Mapping[int, Array],
+    steps: int,
+    shared_steps: int = 0,
 ) -> dict[int, Array]:
     """The statistics that these steps saw, without the stale ones that they started from. The ps blends them in."""
     seen = {}
     for position, tensor in enumerate(layout):
         if tensor.role == idl.Role.AVERAGED:
-            keep = (1 - tensor.blend) ** steps
+            keep = merge.kept(tensor.blend, steps, shared_steps)
             values = (end[position] - keep * start[position].astype(np.float64)) / (1 - keep)
             seen[position] = np.asarray(values, tensor.dtype)
     return seen

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ from psserver.client.outgoing import Outgoing
 from psserver.client.session import Session
 from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
+from psserver.optim import merge
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Version
 
@@ -42,6 +44,22 @@ class Batch(NamedTuple):
     stop: int
     progress: int  # the position that the learning rate follows
     workers: int  # that train, and so share the momentum with the merge
+
+
+@dataclass
+class _Steps:
+    """Since the last delta."""
+
+    count: int = 0
+    shared: int = 0  # made beside other workers
+    timed: int = 0
+    mean_seconds: float = 0.0
+
+    def add(self, seconds: float | None, workers: int) -> None:
+        self.count, self.shared = self.count + 1, self.shared + (workers > 1)
+        if seconds is not None:
+            self.timed += 1
+            self.mean_seconds += (seconds - self.mean_seconds) / self.timed
 
 
 class _Merged(NamedTuple):
@@ -72,7 +90,7 @@ class Rounds:
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
         self._base: Snapshot
-        self._steps, self._timed_steps, self._busy_seconds, self._pause_seconds = 0, 0, 0.0, 0.0  # since the last delta
+        self._since, self._pause_seconds = _Steps(), 0.0
         self.is_timed = True  # the caller clears it for a step that says nothing of its speed
         self._statistics: dict[int, Array] = {}  # the averaged tensors, as they would have been at that time
 
@@ -97,7 +115,7 @@ class Rounds:
     def _start(self) -> bool:
         """Begins from the ps's weights, with nothing unsent. False once the job is over."""
         session, self._holdings = self._session, Holdings()
-        self._steps, self._timed_steps, self._busy_seconds = 0, 0, 0.0
+        self._since = _Steps()
         pace = idl.Pace(batch_size=self._batch_size, step_seconds=self._step_seconds)
         if self.state == idl.JobState.TRAINING and session.latest is None:
             self._accept(self._claim(pace, wanted=False), self._clock())
@@ -124,32 +142,27 @@ class Rounds:
         while True:
             # Steps made during the exchange do not know of the merge, so they may fill only half of a round.
             if exchange and (
-                exchange.done() or not (holdings and self._overlap) or 2 * self._steps >= self._plan.steps
+                exchange.done() or not (holdings and self._overlap) or 2 * self._since.count >= self._plan.steps
             ):
                 with stopwatch.waiting():
                     if not self._adopt(exchange.result()):
                         return
                 exchange = None
-            if exchange is None and self._steps and self._round_is_over():
+            if exchange is None and self._since.count and self._round_is_over():
                 with stopwatch.waiting():
                     exchange = self._send()
             elif not holdings:
                 return
             else:
-                (start, stop), began = holdings.take(self._batch_size), self._clock()
+                (start, stop), began, workers = holdings.take(self._batch_size), self._clock(), self._plan.workers
                 # Data that comes back from a lost worker must not bring an early learning rate with it.
-                yield Batch(start, stop, max(start, self._plan.samples_applied), self._plan.workers)
-                self._steps += 1
-                if self.is_timed:
-                    self._timed_steps, self._busy_seconds = (
-                        self._timed_steps + 1,
-                        self._busy_seconds + self._clock() - began,
-                    )
+                yield Batch(start, stop, max(start, self._plan.samples_applied), workers)
+                self._since.add(self._clock() - began if self.is_timed else None, workers)
                 self.is_timed = True
 
     def _round_is_over(self) -> bool:
-        next_step_ends = self._clock() + self._busy_seconds / max(1, self._timed_steps)
-        return not self._holdings or self._steps >= self._plan.steps or next_step_ends > self._ends_at
+        next_step_ends = self._clock() + self._since.mean_seconds
+        return not self._holdings or self._since.count >= self._plan.steps or next_step_ends > self._ends_at
 
     def _send(self) -> "Future[_Merged | None]":
         began, loss = self._clock(), self._replica.take_loss()
@@ -159,12 +172,11 @@ class Rounds:
             )
         weights, start = self._replica.read(), self._statistics
         self._statistics = {position: weights[position].copy() for position in start}
-        arrays = weights | batch_statistics(self._layout, start, weights, self._steps)
-        outgoing = Outgoing(arrays, idl.Kind.DELTA, self._base.version, steps=self._steps, loss=loss)
+        arrays = weights | batch_statistics(self._layout, start, weights, self._since.count, self._since.shared)
+        outgoing = Outgoing(arrays, idl.Kind.DELTA, self._base.version, steps=self._since.count, loss=loss)
         outgoing = outgoing._replace(round=self._holdings.cut(), tally=self._tally())
-        if self._timed_steps:
-            self._step_seconds = self._busy_seconds / self._timed_steps
-        self._steps, self._timed_steps, self._busy_seconds = 0, 0, 0.0
+        self._step_seconds = self._since.mean_seconds or self._step_seconds
+        self._since = _Steps()
         self._pause_seconds += self._clock() - began
         return self._session.in_background(lambda: self._exchange(outgoing, began))
 
@@ -202,7 +214,7 @@ class Rounds:
         began, old, new = self._clock(), list(self._base.values()), list(merged.snapshot.values())
         for position, tensor in enumerate(self._layout):
             if tensor.role == idl.Role.AVERAGED:  # the steps since have already forgotten part of the old value
-                keep = (1 - tensor.blend) ** self._steps
+                keep = merge.kept(tensor.blend, self._since.count, self._since.shared)
                 merged.changes[position] = np.asarray(keep * (new[position] - self._statistics[position]))
                 self._statistics[position] = new[position]
             elif tensor.role == idl.Role.FROZEN and not _same(new[position], old[position]):

@@ -16,6 +16,7 @@ from keras import ops
 
 from psserver.keras import backends, optimizers
 from psserver.keras.roles import all_layers
+from psserver.optim import merge
 from psserver.optim.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,7 @@ log = logging.getLogger(__name__)
 _ADAMS = (keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.Adamax, keras.optimizers.Lamb)
 _MANY_WORKERS = 4  # from which on Adam keeps no momentum
 _SHARED_MOMENTUM = 0.5
-# Each of N workers makes 1/N of the steps, so Keras's 0.99 would leave BatchNorm's statistics N times as stale.
-_SHARED_NORM_MOMENTUM = 0.9
+_SHARED_NORM_MOMENTUM = 1 - merge.SHARED_BLEND
 
 Settings = dict[str, Any]
 

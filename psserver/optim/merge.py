@@ -11,6 +11,10 @@ import numpy as np
 
 from psserver.tensors.layout import Array
 
+# The least share that a step's value has in BatchNorm's statistics while several workers train. The merge moves the
+# weights further than any of their steps, so under Keras's 0.01 the statistics would be those of older weights.
+SHARED_BLEND = 0.1
+
 _BLOCK = 1 << 16
 _RAMP_MERGES, _RAMP_PROGRESS = 15, 0.1
 
@@ -30,6 +34,11 @@ def momentum(speeds: Sequence[float], merges: int, progress: float) -> float:
 def discount(staleness: int) -> float:
     """For a delta that has missed this many merges."""
     return min(1.0, 2 / (1 + staleness))
+
+
+def kept(blend: float, steps: int, shared_steps: int = 0) -> float:
+    """How much of an averaged tensor's old value is left after `steps`, of which some were beside other workers."""
+    return (1 - blend) ** (steps - shared_steps) * (1 - max(blend, SHARED_BLEND)) ** shared_steps
 
 
 def apply(weights: Array, delta: Array, velocity: Array, momentum: float) -> None:

@@ -215,7 +215,8 @@ class Coordinator:
         samples = sum(lease.stop - lease.start for lease in session.leases)
         while session.leases:
             self._give_back(session.leases.pop())
-        return f"; its {samples} leased samples go to others" if samples else ""
+        unit = "samples" if self.ledger is None or self.ledger.plan.batch_size is None else "batches"
+        return f"; its {samples} leased {unit} go to others" if samples else ""
 
     def _give_back(self, lease: idl.Lease) -> None:
         assert self.ledger is not None

@@ -173,9 +173,9 @@ class Shard:
             new[position] = values
         return new
 
-    def _blend(self, position: int, mean: _Mean) -> None:
+    def _blend(self, position: int, mean: _Mean, *, shared: bool = False) -> None:
         """Overwrites the mean with the tensor's new value. It is convex, so a variance stays positive."""
-        keep = (1 - self.weights.layout[position].blend) ** mean.steps
+        keep = merge.kept(self.weights.layout[position].blend, mean.steps, mean.steps * shared)
         mean.values *= 1 - keep
         mean.values += keep * self.weights.arrays[position]
 
@@ -216,7 +216,7 @@ class Shard:
                     self._velocity[position] = self._velocity[position].copy()
                 merge.apply(self.weights.arrays[position], delta, self._velocity[position], momentum)
             for position, mean in statistics.items():
-                self._blend(position, mean)
+                self._blend(position, mean, shared=momentum > 0)
             return deltas | {position: mean.values for position, mean in statistics.items()}
 
         self.weights = self.weights.successor(self._run(merged, self.weights.layout.nbytes))

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -143,7 +144,8 @@ class Chief:
     def _store_model(self, *, is_result: bool) -> None:
         with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
             try:
-                self._model.save(path := Path(folder, "model.keras"))
+                with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
+                    self._model.save(path := Path(folder, "model.keras"))
             except Exception as error:  # whatever the user's layers raise
                 if not is_result:
                     log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))

@@ -39,7 +39,7 @@ class State(NamedTuple):
 
 def counters(callbacks: Sequence[Any]) -> dict[str, dict[str, Any]]:
     return {
-        key: {name: value for name, value in vars(callback).items() if name[0] != "_" and _is_numbers(value)}
+        key: {name: value for name, value in vars(callback).items() if _is_counter(name, value)}
         for key, callback in _keyed(callbacks).items()
     }
 
@@ -58,6 +58,8 @@ def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:
     return keyed
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_counter(name: str, value: Any) -> bool:
+    if name.startswith("_") or name == "min_delta":  # Keras gives that its sign at the first epoch of each process
+        return False
     parts = value if isinstance(value, list) else [value]
     return all(isinstance(part, int | float | np.number | np.bool_) for part in parts)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import idl
+from psserver.client.local_steps import batch_statistics
 from psserver.errors import InputError
 from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
@@ -13,7 +14,7 @@ from psserver.storage import checkpoint
 from psserver.store.coordinator import RoundRules
 from psserver.store.ledger import DataPlan
 from psserver.store.update import Update
-from psserver.tensors.layout import Tensor
+from psserver.tensors.layout import Layout, Tensor
 from tests.psserver.store.rig import APPLIED, GATHERED, REFUSED, Rig
 
 
@@ -68,6 +69,19 @@ def test_statistics_are_blended_as_if_one_worker_had_made_all_the_steps():
     job.delta(job.workers[1], 6, steps=4)
     job.store.merge()
     assert job.w[0] == pytest.approx(4 * (1 - 0.9**7))
+
+
+@pytest.mark.parametrize("workers", [1, 2, 8])
+def test_statistics_approach_what_the_steps_see_and_never_pass_it(workers):
+    tensors = [Tensor("variance", (1,), "float32", idl.Role.AVERAGED, 0.01)]
+    job, momentum, shared = Job(*[0.1] * workers, tensors=tensors), 0.99 if workers == 1 else 0.9, 5 * (workers > 1)
+    for rounds in range(1, 5):
+        start = {0: job.w.copy()}
+        end = {0: 3 + momentum**5 * (start[0] - 3)}
+        for session in job.workers:
+            job.delta(session, batch_statistics(Layout(tensors), start, end, 5, shared)[0][0], steps=5)
+        job.store.merge()
+        assert job.w[0] == pytest.approx(3 * (1 - momentum ** (5 * workers * rounds)), rel=1e-4)
 
 
 def test_merge_waits_for_those_that_are_due_but_only_once_for_a_frozen_one():

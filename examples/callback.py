@@ -1,7 +1,7 @@
 """An ordinary Keras script that one line makes a worker. Each copy sees only its own share of the ten digits.
 
 ps-daemon --cluster-spec 127.0.0.1:9090 --model none &
-python fit.py 127.0.0.1:9090 --copy 0 & python fit.py 127.0.0.1:9090 --copy 1
+python callback.py 127.0.0.1:9090 --copy 0 & python callback.py 127.0.0.1:9090 --copy 1
 """
 
 import argparse
