@@ -224,6 +224,7 @@ struct Report {
   4: i64 pushes = 0,
   5: i64 wasted_bytes = 0,
   6: i64 planned_uploads = 0,    // by a script that knows, so that its copies can end together
+  7: optional string vocabularies,   // of a script's model, as a digest; copies must agree
 }
 
 // For the timeline: what a worker's stopwatch has timed since the last call.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import idl
 from psserver.client.channel import Channel
-from psserver.errors import PSError
+from psserver.errors import InputError, PSError
 from psserver.store.sessions import is_worker
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Peers:
             for worker in self._channel.call("get_global_status").workers
             if is_worker(worker.is_worker, worker.device)
         ]
-        self.active = max(1, sum(worker.state == "active" for worker in workers))
+        self._latest, self.active = workers, max(1, sum(worker.state == "active" for worker in workers))
         return workers
 
     def _await(self, done: Callable[[list[idl.WorkerStatus]], bool]) -> bool:
@@ -41,6 +41,15 @@ class Peers:
             time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
         return True
 
+    def check_vocabularies(self, own: str) -> None:
+        """Against those of every copy that trains, or that has."""
+        for worker in self._all():
+            theirs = worker.report.vocabularies if worker.report else None
+            if theirs not in (None, own) and (worker.state == "active" or worker.totals.updates_applied):
+                raise InputError(
+                    f"the model's vocabularies differ from {worker.name}'s; adapt every copy on the same data"
+                )
+
     def await_start(self) -> None:
         copies = self._copies or 0
         if not self._await(
@@ -48,10 +57,14 @@ class Peers:
         ):
             raise PSError(f"only {self.active} of {copies} copies have joined after {self._patience:g} s")
 
-    def keep_pace(self, uploads: int, planned: int) -> None:
-        """Until each active copy is as far through its uploads, to the nearest one. `planned` is 0 if unknown."""
+    def keep_pace(self, name: str, planned: int) -> None:
+        """Until each active copy is as far through its uploads, to the nearest one. `planned` is 0 if unknown.
+
+        This one's are counted by the ps too, so that a return to a checkpoint takes all back alike.
+        """
 
         def is_level(worker: idl.WorkerStatus) -> bool:
+            uploads = sum(each.totals.updates_applied for each in self._latest if each.name == name)
             if worker.report is None:
                 return False
             mine, theirs = (

@@ -36,9 +36,11 @@ def test_start_counts_workers_but_not_clients_or_those_that_left_before(ps):
 
 
 def test_copy_waits_until_the_other_has_done_the_same_share_of_its_uploads(ps):
-    other = copy_of_script(ps, 4)
+    other, mine = copy_of_script(ps, 4), copy_of_script(ps, 20)
+    for _ in range(10):
+        mine.upload(Outgoing({0: np.ones(1, "f4")}))
     with ThreadPoolExecutor(1) as pool:
-        level = pool.submit(peers(ps, 2, 60).keep_pace, 10, 20)
+        level = pool.submit(peers(ps, 2, 60).keep_pace, mine.name, 20)
         for _ in range(2):
             assert not level.done()
             other.upload(Outgoing({0: np.ones(1, "f4")}))
