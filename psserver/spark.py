@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -10,23 +11,26 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+import idl
 from psserver.cli import run as command
 from psserver.client.channel import Target
-from psserver.client.session import Session
+from psserver.client.client import Client
+from psserver.client.fits import Copy
 from psserver.config.flags import JobFlags
 from psserver.config.models import NO_MODEL
 from psserver.data import spool
 from psserver.errors import InputError, PSError, first_line
+from psserver.keras import runtime
 from psserver.launch.cluster import Cluster
 from psserver.launch.engine import LaunchPlan, Local
 from psserver.launch.spark import Spark
 from psserver.launch.task import cause_in
 from psserver.tensors.layout import Array
-from psserver.wire import codecs
 
 __all__ = ["fit", "run"]
 
 _BLOCK_ROWS = 4096
+_PATIENCE_SECONDS = 300.0
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,54 +63,59 @@ def fit(
     """The compiled Keras model that `build` makes, trained on the rows of `frame`, which stay on the executors.
 
     `features` is a column of vectors or arrays, or several numeric columns. Spark must have room for `workers` at once.
+    It trains in rounds, which choose their own length, so `local_steps` has no effect.
     """
-    from psserver.keras import ParameterServer, roles
+    from psserver.keras import roles
 
     columns = [*([features] if isinstance(features, str) else features), label]
     for name in (name for name in columns if name not in frame.columns):
         raise InputError(f"the DataFrame has no column {name!r}; it has {', '.join(frame.columns[:20])}")
+    if frame.sparkSession.sparkContext.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true":
+        raise InputError(
+            "Spark runs no barrier stage under dynamic allocation; set spark.dynamicAllocation.enabled=false"
+        )
     model = build()
     if not getattr(model, "built", False) or not model.compiled:
         raise InputError("`build` must give a compiled Keras model that has an Input layer")
     with tempfile.TemporaryDirectory(prefix="psserver-") as out:
-        job = JobFlags(model=NO_MODEL, out=out)
+        given = {"model": NO_MODEL, "out": out, "codec": codec, "workers": workers}
+        job = JobFlags.from_mapping(given | {"epochs": epochs, "batch_size": batch_size})
         plan = LaunchPlan(job, 0, bind=Spark(LaunchPlan(job, 0), frame.sparkSession).host)
         with Cluster(plan, Local(plan), lambda _: None) as cluster:
-            callback = partial(ParameterServer, cluster.spec, local_steps=local_steps, codec=codec, token=cluster.token)
-            callback(copies=workers)  # so that a bad argument is refused here
-            with contextlib.closing(
-                Session(Target.of(cluster.spec, 60, cluster.token), codecs.BY_NAME["raw"])
-            ) as session:
-                session.initialize(roles.layout_of(model), model.get_weights())
-                train = partial(_train, build, callback, {"epochs": epochs, "batch_size": batch_size})
-                parts = frame.select(*(frame[f"`{name}`"] for name in columns)).repartition(workers).rdd
-                try:
-                    rows = sum(parts.barrier().mapPartitions(train).collect())
-                except Exception as error:
-                    raise PSError(f"training on Spark failed: {cause_in(error)}") from error
-                if not rows:
-                    raise InputError("the DataFrame has no rows")
-                model.set_weights(list(session.download().values()))
+            train = partial(_train, build, str(cluster.address), cluster.token, epochs, batch_size)
+            parts = frame.select(*(frame[f"`{name}`"] for name in columns)).repartition(workers).rdd
+            try:
+                rows = sum(parts.barrier().mapPartitions(train).collect())
+            except Exception as error:
+                raise PSError(f"training on Spark failed: {cause_in(error)}") from error
+            if not rows:
+                raise InputError("the DataFrame has no rows")
+            with Client(cluster.spec, token=cluster.token) as client:
+                model.set_weights(list(client.download().values()))
     roles.adopt_statistics(model)
     return model
 
 
-def _train(
-    build: Callable[[], Any], callback: Callable[..., Any], options: dict[str, int], rows: Iterable[Any]
-) -> Iterator[int]:
+def _train(build: Callable[[], Any], ps: str, token: str, epochs: int, size: int, rows: Iterable[Any]) -> Iterator[int]:
     """On an executor."""
     from pyspark import BarrierTaskContext
 
+    task = BarrierTaskContext.get()
+    granted = task.resources().get("gpu")
+    device = runtime.start(f"gpu:{granted.addresses[0]}" if granted else "auto", task.partitionId(), in_rounds=True)
     from psserver.keras.batches import Batches
+    from psserver.keras.fitting import entry
 
     x, y = _arrays(iter(rows))
-    copies = sum(map(int, BarrierTaskContext.get().allGather(str(int(x is not None)))))
+    counts = list(map(int, task.allGather(str(0 if y is None else len(y)))))
     if x is not None and y is not None:
         model = build()
-        batches = Batches(
-            x.reshape(-1, *model.inputs[0].shape[1:]) if hasattr(model, "inputs") else x, y, options["batch_size"]
-        )
-        model.fit(batches, epochs=options["epochs"], shuffle=False, verbose=0, callbacks=[callback(copies=copies)])
+        x = x.reshape(-1, *model.inputs[0].shape[1:]) if hasattr(model, "inputs") else x
+        batches = Batches(x, y, size, sum(math.ceil(count / size) for count in counts))
+        part = idl.Part.HELPER if any(counts[: task.partitionId()]) else idl.Part.CHIEF
+        target = Target.of(ps, _PATIENCE_SECONDS, token)
+        with contextlib.closing(Copy(target, part, f"worker-{task.partitionId()}", device)) as copy:
+            entry.fit(model, lambda: copy, batches, epochs=epochs, shuffle=False, verbose=0)
     yield 0 if y is None else len(y)
 
 

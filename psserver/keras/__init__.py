@@ -26,7 +26,7 @@ def fit(model: Any, /, *arguments: Any, cluster: Source | None = None, **keyword
         return model.fit(*arguments, **keywords)
     from psserver.keras.fitting import entry
 
-    return entry.fit(model, cluster, arguments, keywords)
+    return entry.fit(model, lambda: entry.copy_for(cluster), *arguments, **keywords)
 
 
 def is_chief() -> bool:

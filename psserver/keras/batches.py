@@ -1,6 +1,6 @@
-"""Arrays as shuffled batches for `model.fit`, which would otherwise copy a memory-mapped array whole."""
+"""One worker's rows as a PyDataset of the whole cluster's length, for data that stays where it is."""
 
-import math
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -9,17 +9,20 @@ from psserver.tensors.layout import Array
 
 
 class Batches(keras.utils.PyDataset):  # type: ignore[misc]
-    def __init__(self, x: Array, y: Array, size: int) -> None:
+    """Whatever position a worker is leased, it takes its own next batch. A memory-mapped array is not copied."""
+
+    def __init__(self, x: Array, y: Array, size: int, in_cluster: int) -> None:
         super().__init__()
-        self._x, self._y, self._size = x, y, size
-        self.on_epoch_end()
+        self._x, self._y, self._length, self._rows = x, y, in_cluster, _passes(len(y), size)
 
     def __len__(self) -> int:
-        return math.ceil(len(self._y) / self._size)
+        return self._length
 
     def __getitem__(self, index: int) -> tuple[Array, Array]:
-        rows = self._order[index * self._size : (index + 1) * self._size]
+        rows = next(self._rows)
         return self._x[rows], self._y[rows]
 
-    def on_epoch_end(self) -> None:
-        self._order = np.random.default_rng().permutation(len(self._y))
+
+def _passes(count: int, size: int) -> Iterator[Array]:
+    while True:
+        yield from np.split(np.random.default_rng().permutation(count), range(size, count, size))

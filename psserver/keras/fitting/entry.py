@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -23,14 +24,14 @@ def is_chief() -> bool:
     return next(reversed(_copies.values())).is_chief if _copies else True
 
 
-def fit(model: Any, cluster: Source | None, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def fit(model: Any, copy: Callable[[], Copy], /, *arguments: Any, **keywords: Any) -> Any:
     def shared(model: Any, *arguments: Any, **keywords: Any) -> Any:
         object.__setattr__(model, "__class__", own)
         given = inspect.signature(keras.Model.fit).bind(model, *arguments, **keywords)
         given.apply_defaults()
         if given.arguments["epochs"] <= given.arguments["initial_epoch"]:
             return keras.Model.fit(model, *arguments, **keywords)
-        return Call(_copy(cluster), model, given.arguments).run()
+        return Call(copy(), model, given.arguments).run()
 
     if (own := type(model)).fit is keras.Model.fit:
         return shared(model, *arguments, **keywords)
@@ -44,7 +45,7 @@ def fit(model: Any, cluster: Source | None, arguments: tuple[Any, ...], keywords
         object.__setattr__(model, "__class__", own)
 
 
-def _copy(cluster: Source | None) -> Copy:
+def copy_for(cluster: Source | None) -> Copy:
     if (placed := script.placement()) is not None and cluster is None:
         spec = ClusterSpec.load(placed.spec)
         spec = dataclasses.replace(spec, token_file=placed.token_file or spec.token_file)
@@ -56,11 +57,11 @@ def _copy(cluster: Source | None) -> Copy:
     if (copy := _copies.pop(target.address, None)) is None:
         Copy.await_ps(target)
         target = dataclasses.replace(target, patience=_PATIENCE_SECONDS, silence=_SILENCE_SECONDS)
-        copy = Copy(target, part, name, _device())
+        copy = Copy(target, part, name, device())
     _copies[target.address] = copy
     return copy
 
 
-def _device() -> str:
+def device() -> str:
     devices = [name for name in keras.distribution.list_devices() if not name.startswith("cpu")]
     return str(devices[0]) if devices else "cpu"

@@ -49,6 +49,10 @@ class _Stream:
         self._steps: Iterator[Any] = iter(())
         self._kept = OrderedDict[int, Any]()
 
+    def peek(self) -> None:
+        """As `fit` does to build a model. It draws random numbers, without which later ones would not be `fit`'s."""
+        next(iter(self._epochs._get_iterator()), None)
+
     def open(self, epoch: int) -> None:
         if epoch < self._epoch:  # the ps has gone back to a checkpoint
             self._rewind()
@@ -56,6 +60,7 @@ class _Stream:
             self.finish(reading=self._cheap or self._epoch + 1 == epoch)
             self._steps, self._epoch, self._read = self._epochs._enumerate_iterator(), self._epoch + 1, 0
             self._kept.clear()
+        self.at(0)  # here, since a loader draws its order from the generator that the step uses too
 
     def finish(self, *, reading: bool) -> None:
         """With `steps_per_epoch`, the next epoch goes on where this one ends."""
@@ -147,6 +152,8 @@ class Feed:
             options["shuffle"] = False  # Keras ignores it for a stream, and warns
             make = partial(backend.epoch_iterator, model, x=x, y=y, sample_weight=sample_weight, **options)
         self._stream, self._epoch = _Stream(make, first_epoch, cheap=self._load is not None), first_epoch
+        if keras.backend.backend() != "tensorflow" and any(model._get_unbuilt_components()[:3]):
+            self._stream.peek()
         self._stream.open(first_epoch)
         self.batches = self._stream.batches
         self._pool, self._ahead = ThreadPoolExecutor(threads, "psserver-feed"), _AHEAD * threads
