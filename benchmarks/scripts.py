@@ -1,4 +1,4 @@
-"""Each script in examples/ alone and under `psctl run --workers 2`: the figure that it prints last, over three seeds."""
+"""Each script in examples/ alone and under `psctl run --workers 2`: its last figure, over three seeds."""
 
 import statistics
 import subprocess

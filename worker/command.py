@@ -127,7 +127,7 @@ def _data(job: Job, ps: Description, *, with_test: bool) -> Dataset:
         raise InputError(
             f"the data in {job.data} differs from the ps's: {data.signature}, expected {ps.data_signature}"
         )
-    return data
+    return data.with_classes(ps.classes)
 
 
 def _check_model(job: Job, ps: Description, layout: Layout, model: "Model") -> None:

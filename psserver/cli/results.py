@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import shutil
 import tempfile
@@ -130,16 +131,19 @@ def evaluate(args: argparse.Namespace) -> None:
     runtime.start("cpu", in_rounds=job.job.in_rounds)
     if args.test_data is not None:
         source = str(JobFlags(test_data=args.test_data).anchored(Path()).test_data)
-        test = load.for_test(source, job.form).ready(source, job.form, job.classes)
-        data = Dataset(test, test, job.classes, job.form)
+        test = (stored := load.for_test(source, job.form)).ready(source, job.form, job.classes)
+        data = Dataset(test, test, job.classes, job.form, label_shape=stored.label_shape)
     else:
         for name in filter(usercode.is_function, (job.job.data, job.job.test_data)):
             saved.own_code(str(name), "--test-data")
         data = load.for_job(job.job)
         if data.signature != job.data_signature:
             raise InputError(f"{job.job.data} has changed since the job ran; name the test set with --test-data")
+        data = data.with_classes(job.classes)
     from psserver.keras.served import ServedModel
 
+    if not job.classes and job.outputs != data.outputs:
+        data = dataclasses.replace(data, tags=job.outputs)
     scores = ServedModel(job.job.model, saved.network(args.model), data).evaluate()
     if args.json:
         print(json.dumps({"step": saved.step, "samples": len(data.test), **scores}, indent=2))

@@ -24,6 +24,8 @@ T = TypeVar("T")
 _SHORTEST_SILENCE = 2.0  # a parked call is silent for a second
 _LONGEST_PAUSE = 0.25
 
+_jitter = random.SystemRandom()  # the module's own generator is the user's, who may have seeded it
+
 
 @dataclass(frozen=True)
 class Target:
@@ -95,7 +97,7 @@ class Channel:
                 self._drop()
             if time.monotonic() - failing_since >= patience and not self._closed.is_set():
                 raise self._giving_up(trouble, patience)
-            self._closed.wait(pause * random.uniform(0.5, 1))
+            self._closed.wait(pause * _jitter.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _connect(self) -> Connection:

@@ -31,6 +31,9 @@ class Dataset:
     classes: tuple[str, ...]
     form: Form = field(default=Form(()))
     why_no_classes: str = ""  # where regression was a guess
+    label_shape: tuple[int, ...] | None = None  # as stored, if an array held the labels
+    tags: int = 0  # the number of classes, where each label is a sequence of them
+    as_read: "Dataset | None" = None  # before its classes were put in a model's order
 
     @classmethod
     def of(cls, job: Job, train: Samples, test: Samples | None, form: Form) -> "Dataset":
@@ -48,9 +51,10 @@ class Dataset:
             regression = cls.of(dataclasses.replace(job, task="regression"), train, test, form)
             return dataclasses.replace(regression, why_no_classes=str(error))
         if ready_test is not None:
-            return cls(ready, ready_test, classes, form)
+            return cls(ready, ready_test, classes, form, label_shape=train.label_shape)
         order, count = shuffled(len(ready), job.seed, -1), math.ceil(_HELD_OUT * len(ready))
-        return cls(ready.subset(np.sort(order[count:])), ready.subset(np.sort(order[:count])), classes, form)
+        parts = ready.subset(np.sort(order[count:])), ready.subset(np.sort(order[:count]))
+        return cls(*parts, classes, form, label_shape=train.label_shape)
 
     @property
     def classes_are_numbers(self) -> bool:
@@ -60,7 +64,16 @@ class Dataset:
         """With each label as the number that it was stored as."""
         numbers = labels.values(name, np.array(self.classes))
         train, test = (Samples(part.x, numbers[part.y]) for part in (self.train, self.test))
-        return Dataset(train, test, (), self.form)
+        one_hot = math.prod(self.label_shape or ()) > 1
+        return Dataset(train, test, (), self.form, label_shape=None if one_hot else self.label_shape)
+
+    def with_classes(self, classes: tuple[str, ...]) -> "Dataset":
+        """With each label as its place among a model's outputs, which have these names."""
+        if classes == self.classes or not set(self.classes) <= set(classes):
+            return self
+        places = np.array([classes.index(name) for name in self.classes], np.int32)
+        train, test = (Samples(part.x, places[part.y]) for part in (self.train, self.test))
+        return dataclasses.replace(self, train=train, test=test, classes=classes, as_read=self.as_read or self)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -68,11 +81,13 @@ class Dataset:
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or math.prod(self.train.y.shape[1:])
+        return self.tags or len((self.as_read or self).classes) or math.prod(self.train.y.shape[1:])
 
     @functools.cached_property
     def signature(self) -> str:
         """Equal where the training samples are, however their files were saved."""
+        if self.as_read is not None:
+            return self.as_read.signature
         x, digest = self.train.x, xxhash.xxh3_64()
         inputs = (x.starts, x.columns, x.values) if isinstance(x, SparseRows) else self.train.blocks()
         for array in itertools.chain(inputs, [self.train.y]):

@@ -35,6 +35,7 @@ class _Chosen:
 class Samples:
     x: Any  # as stored: an array, perhaps memory-mapped, or what indexes like one
     y: Array
+    label_shape: tuple[int, ...] | None = None  # of one label as an array stored it; a table or a folder has none
 
     def __len__(self) -> int:
         return len(self.y)
@@ -56,7 +57,7 @@ class Samples:
     @classmethod
     def joined(cls, parts: Iterable[tuple[object, "Samples"]]) -> "Samples":
         """The parts of one data set, each with its file. One is held at a time."""
-        ys = []
+        ys, shapes = [], set()
 
         def inputs() -> Iterator[Array]:
             first = None
@@ -68,9 +69,10 @@ class Samples:
                 if kind != first[1]:
                     raise InputError(f"{file} has {kind}, but {first[0]} has {first[1]}")
                 ys.append(part.y)
+                shapes.add(part.label_shape)
                 yield part.x
 
-        return cls(spool.collect(inputs()), np.concatenate(ys))
+        return cls(spool.collect(inputs()), np.concatenate(ys), shapes.pop() if len(shapes) == 1 else None)
 
     def ready(self, name: str, form: Form, classes: tuple[str, ...]) -> "Samples":
         """Checked, in the training data's shape, and with labels as ranks or, without classes, as values."""

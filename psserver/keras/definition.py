@@ -1,5 +1,7 @@
 """From a `--model` value to a compiled Keras model, with the checks that it can be trained here."""
 
+import contextlib
+import dataclasses
 import secrets
 from pathlib import Path
 from typing import Any
@@ -22,20 +24,43 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     """The model, and the data as its loss needs it: whole numbers may be classes, or values to regress on."""
     if job.model in BUILT_IN_MODELS:
         return builtin.build(job.model, data), data
-    model = from_file(job.model, data.input_shape, data.outputs)
+
+    def build() -> Any:
+        return from_file(job.model, data.input_shape, data.outputs, input_dtype(data))
+
+    model = build()
+    for layer in (layer for layer in roles.all_layers(model) if getattr(layer, "stateful", False)):
+        raise InputError(f"{job.model} has the stateful layer {layer.name}, but workers get their batches in any order")
     if not job.in_rounds:
-        _check_for_steps(job.model, model)
+        _check_for_steps(job, model, data)
     try:
         keras.saving.serialize_keras_object(model)
     except Exception as error:  # now, rather than when the job has been trained
         raise InputError(f"Keras cannot save {job.model}: {usercode.explain(error)}") from None
     if not data.classes and loss_name(model).startswith("sparse_categorical"):
-        raise InputError(data.why_no_classes or f"{job.model} has a loss for classes, but --task is regression")
-    if job.task is None and data.classes_are_numbers and _regresses(model, data):
+        data = _as_tags(job, data)
+    elif job.task is None and data.classes_are_numbers and _regresses(model, data):
         data = data.for_regression(job.data)
-        keras.utils.set_random_seed(job.seed)  # the same first weights as with --task regression
-        model = from_file(job.model, data.input_shape, data.outputs)
-    return model, data
+    else:
+        return model, data
+    keras.utils.set_random_seed(job.seed)  # the same first weights as if this had been known
+    return build(), data
+
+
+def _as_tags(job: Job, data: Dataset) -> Dataset:
+    """Under a loss for classes, a label of several whole numbers has a class for each step or pixel."""
+    labels = data.train.y
+    if labels[0].size > 1 and np.array_equal(labels, np.rint(labels)):
+        return dataclasses.replace(data, tags=int(labels.max()) + 1)
+    if not data.why_no_classes:
+        raise InputError(f"{job.model} has a loss for classes, but --task is regression")
+    raise InputError(f"{job.model} has a loss for classes, but {data.why_no_classes.partition('; ')[0]}")
+
+
+def input_dtype(data: Dataset) -> str:
+    """For a model that declares none: as stored, where float32 could not hold it."""
+    stored = data.train.x.dtype
+    return str(stored.name) if stored.kind == "i" and stored.itemsize >= 4 else "float32"
 
 
 def for_worker(job: Job, data: Dataset) -> tuple[Any, Dataset]:
@@ -53,7 +78,7 @@ def _regresses(model: Any, data: Dataset) -> bool:
     return getattr(last, "units", None) == 1 and len(data.classes) > 2
 
 
-def from_file(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
+def from_file(name: str, input_shape: tuple[int, ...], outputs: int, dtype: str = "float32") -> Any:
     model = load(name) if name.lower().endswith(".keras") else usercode.call(name, input_shape, outputs)
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} gave {type(model).__name__}, expected a compiled Keras model")
@@ -62,7 +87,7 @@ def from_file(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
         raise InputError(f"{name} has no loss; call compile() on it with one, or give it train_step and test_step")
     if not model.built:
         try:
-            model(np.zeros((1, *input_shape), np.float32))
+            model(np.zeros((1, *input_shape), dtype))
         except Exception as error:
             raise InputError(f"{name} cannot take samples of shape {input_shape}: {usercode.explain(error)}") from None
     if max(len(getattr(model, side, None) or ()) for side in ("inputs", "outputs")) > 1:
@@ -74,12 +99,25 @@ def overrides(model: Any, method: str) -> bool:
     return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def _check_for_steps(name: str, model: Any) -> None:
+def _check_for_steps(job: Job, model: Any, data: Dataset) -> None:
+    name = job.model
     if overrides(model, "train_step"):
         raise InputError(f"{name} overrides train_step, which only --mode rounds can honour")
     for weight in model.trainable_weights:
         if weight.constraint is not None:
             raise InputError(f"{name} has a constraint on {weight.path}, which only --mode rounds can honour")
+    if job.local_steps == 1:
+        for weight in _changed_by_a_call(model, data):
+            raise InputError(f"{name} changes {weight.path} as it is called, which only --mode rounds can honour")
+
+
+def _changed_by_a_call(model: Any, data: Dataset) -> list[Any]:
+    """The trainable weights that a layer assigns to. A gradient does not carry that."""
+    shape = (getattr(model, "inputs", None) or [None])[0]
+    shape = data.input_shape if shape is None or None in shape.shape[1:] else shape.shape[1:]
+    with keras.StatelessScope() as scope, contextlib.suppress(Exception):  # `Model` reports a failing call
+        model(np.asarray(data.train.x[:2], input_dtype(data)).reshape(-1, *shape), training=True)
+    return [weight for weight in model.trainable_weights if scope.get_current_value(weight) is not None]
 
 
 def load(path: str, *, compiled: bool = True) -> Any:
@@ -128,8 +166,9 @@ def architecture(model: Any) -> str | None:
 
 
 def from_architecture(text: str | None) -> Any:
-    """None if there is none, or if it names a loss or metric of the user's own."""
+    """None if there is none, if it names a loss or metric of the user's own, or if it may lack a vocabulary."""
     try:
-        return text and keras.models.model_from_json(text)
+        model = keras.models.model_from_json(text) if text else None
     except (TypeError, ValueError):
         return None
+    return None if model is None or roles.lookups(model) else model

@@ -33,6 +33,13 @@ def to_keras(network: Any, classes: Sequence[str], path: Path) -> None:
         archive.writestr(CLASSES_FILE, json.dumps(list(classes)))
 
 
+def classes_in(model: str) -> tuple[str, ...]:
+    """Those that a .keras file of ours names; none for any other model."""
+    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(model) as archive:
+        return tuple(json.loads(archive.read(CLASSES_FILE)))
+    return ()
+
+
 def to_saved_model(network: Any, classes: Sequence[str], input_shape: tuple[int, ...] | None, path: Path) -> None:
     """Without `input_shape`, the model must know its inputs."""
     declared, signature = (getattr(network, "inputs", None) or [None])[0], None

@@ -32,13 +32,17 @@ class Model:
         declared = (getattr(network, "inputs", None) or [None])[0]
         self.input_shape = _input_shape(declared, data, name)
         spec = tf.SparseTensorSpec if traits(name).has_table else tf.TensorSpec
-        self._input_spec = spec((None, *self.input_shape), "float32" if declared is None else str(declared.dtype))
+        self._input_spec = spec(
+            (None, *self.input_shape), definition.input_dtype(data) if declared is None else str(declared.dtype)
+        )
         self._loss_takes_training = "training" in inspect.signature(network.compute_loss).parameters
         if getattr(network, "run_eagerly", False):
             tf.config.run_functions_eagerly(True)
         with self.user_errors("on the first samples"):
-            self.width = math.prod(network(self.inputs(data.train.x[:2]), training=False).shape[1:])
-        self._one_hot = self.width > 1 and definition.loss_name(network).startswith(_ELEMENTWISE_LOSSES)
+            self._output_shape = tuple(network(self.inputs(data.train.x[:2]), training=False).shape[1:])
+        self.width, loss = math.prod(self._output_shape), definition.loss_name(network)
+        stored_one_hot = math.prod(data.label_shape or ()) > 1 and not loss.startswith("sparse_categorical")
+        self._one_hot = self.width > 1 and (stored_one_hot or loss.startswith(_ELEMENTWISE_LOSSES))
         self.trace()
 
     def trace(self) -> None:
@@ -71,10 +75,14 @@ class Model:
         return np.asarray(x, self._input_spec.dtype.as_numpy_dtype).reshape(len(x), *self.input_shape)
 
     def targets(self, labels: Array) -> Array:
-        """Labels in the form that the compiled loss takes."""
+        """Labels in the shape that they were stored in, unless the compiled loss needs another."""
         if self.data.classes and self._one_hot:
             return np.equal(labels[:, None], np.arange(self.width)).astype(np.float32)
-        return labels
+        if math.prod(labels.shape[1:]) > 1:
+            return labels
+        if (shape := self.data.label_shape) is None or math.prod(shape) > 1:
+            shape = self._output_shape if self.width == 1 else ()  # or a loss of the user's would broadcast them
+        return labels.reshape(len(labels), *shape)
 
     def loss(self, x: Any, y: Any, outputs: Any, *, training: bool) -> Any:
         """With the regularisers."""

@@ -1,5 +1,6 @@
 """A model that is not being trained: inference and evaluation."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -11,11 +12,15 @@ from predictor.inference import BATCH_ROWS
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError
-from psserver.keras import definition, inference, roles
+from psserver.keras import definition, export, inference, roles
 from psserver.keras.model import Model
 from psserver.tensors.layout import Array
 
-Scores = dict[str, float | None]  # None stands for NaN or Inf, which JSON lacks
+log = logging.getLogger(__name__)
+
+Scores = dict[str, Any]  # a number, or one for each class; None stands for NaN or Inf, which JSON lacks
+
+_CLEARLY_BETTER = 0.25  # in accuracy
 
 
 class ServedModel(Model):
@@ -24,6 +29,32 @@ class ServedModel(Model):
         keras.utils.set_random_seed(job.seed)
         return cls(job.model, *definition.for_job(job, data))
 
+    def adopt_classes(self, classes: tuple[str, ...] | None = None) -> None:
+        """Names the outputs as an earlier start did, or else as a model that was trained before means them."""
+        self.data = self.data.with_classes(self._own_classes() if classes is None else classes)
+        self.classes = self.data.classes
+
+    def _own_classes(self) -> tuple[str, ...]:
+        data, classes = self.data, self.data.classes
+        if set(classes) <= set(saved := export.classes_in(self.name)) and len(saved) == self.width:
+            return saved
+        if len(classes) < self.width and classes:
+            if set(classes) <= set(numbers := tuple(map(str, range(self.width)))):
+                log.info("the model has %d outputs, so each label stays the number that it is", self.width)
+                return numbers
+            log.warning(
+                "warning: the model has %d outputs for %d classes, which take the first: %s; "
+                "if its head was trained before, name each class by the number of its output",
+                *(self.width, len(classes), ", ".join(f"{name} is {i}" for i, name in enumerate(classes[:5]))),
+            )
+        elif len(classes) == self.width and (as_text := tuple(sorted(classes))) != classes:
+            trial = data.train[:: max(1, len(data.train) // BATCH_ROWS)]
+            chosen, names = self._chosen(self.infer(trial.x)), np.array(classes)[trial.y]
+            if np.mean(np.array(as_text)[chosen] == names) > np.mean(chosen == trial.y) + _CLEARLY_BETTER:
+                log.info("the model knows the classes in Keras's order of folders: %s, ...", ", ".join(as_text[:5]))
+                return as_text
+        return classes
+
     def __init__(self, name: str, network: Any, data: Dataset) -> None:
         super().__init__(name, network, data)
         self.classes = data.classes
@@ -31,7 +62,7 @@ class ServedModel(Model):
         stock_loss = hasattr(keras.losses, definition.loss_name(network))
         if data.classes and self.width < data.outputs and (self.width, data.outputs) != (1, 2):
             raise InputError(f"the model {name} has {self.width} outputs, but the data has {data.outputs} classes")
-        if not data.classes and self.width != data.outputs and stock_loss:
+        if not (data.classes or data.tags) and self.width != data.outputs and stock_loss:
             raise InputError(f"the model {name} has {self.width} outputs, but each label has {data.outputs} value(s)")
         with self.user_errors("on the first samples"):
             x, y = self.inputs(data.train.x[:2]), keras.ops.convert_to_tensor(self.targets(data.train.y[:2]))
@@ -77,7 +108,8 @@ class ServedModel(Model):
                 right += int(np.sum(self._chosen(np.asarray(outputs)) == batch.y)) if self.data.classes else 0
             scores = self.keras.get_metrics_result() | {"loss": loss / len(test)} | own_scores
         scores["accuracy"] = right / len(test) if self.data.classes else scores.get("accuracy", math.nan)
-        return {f"test_{name}": float(v) if np.isfinite(v) else None for name, v in scores.items() if np.ndim(v) == 0}
+        numbers = {name: np.asarray(value, np.float64) for name, value in scores.items() if np.ndim(value) <= 1}
+        return {f"test_{name}": np.where(np.isfinite(v), v, np.array(None)).tolist() for name, v in numbers.items()}
 
     @property
     def threshold(self) -> float:

@@ -4,6 +4,7 @@ The user's optimizer and layers are changed only while the step is traced, so ca
 """
 
 import contextlib
+import importlib
 import logging
 import math
 import secrets
@@ -143,3 +144,5 @@ def reseed(model: Any) -> None:
     for variable in model.non_trainable_variables:
         if variable.name == "seed_generator_state":
             variable.assign([secrets.randbits(31), 0])
+    if keras.backend.backend() == "torch":  # there, a layer that names no seed draws from PyTorch's own generator
+        importlib.import_module("torch").seed()

@@ -53,7 +53,7 @@ class History:
     @property
     def latest_scores(self) -> dict[str, float]:
         scores = (self._evaluations.last or {}).items()
-        return {name: value for name, value in scores if name.startswith("test_") and value is not None}
+        return {name: value for name, value in scores if name.startswith("test_") and isinstance(value, float)}
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -16,6 +16,7 @@ from psserver.storage import places
 FILE = "summary.json"
 
 _TOO_MUCH_WAITING = 0.2
+_LISTED = 10  # classes
 _HELPS = 0.05
 _WORTH_ADVICE_SECONDS = 30
 _RELAPSE_LOSS_FACTOR, _RELAPSE_ACCURACY_DROP = 2.0, 0.02
@@ -106,7 +107,12 @@ def _relapse(summary: dict[str, Any]) -> str | None:
 
 def scores_text(scores: Mapping[str, Any]) -> str:
     named = sorted((name, value) for name, value in scores.items() if name.startswith("test_") and value is not None)
-    return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in named)
+    return ", ".join(f"{name.replace('_', ' ')} {_figures(value)}" for name, value in named)
+
+
+def _figures(value: float | list[float | None]) -> str:
+    each = value if isinstance(value, list) else [value]
+    return " ".join("-" if v is None else f"{v:.4f}" for v in each[:_LISTED]) + " ..." * (len(each) > _LISTED)
 
 
 def advice(status: idl.Status, job: Job, bottleneck: str | None = None) -> str | None:

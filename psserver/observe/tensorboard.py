@@ -50,7 +50,9 @@ class EventFile:
             tags = {name: f"train/{name}" for name in ("loss", "samples_per_second")}
             tags |= {name: name.replace("_", "/", 1) for name in point if name.startswith("test_")}
             values = [
-                v1.Summary.Value(tag=tags[n], simple_value=v) for n, v in point.items() if n in tags and v is not None
+                v1.Summary.Value(tag=tags[n], simple_value=v)
+                for n, v in point.items()
+                if n in tags and isinstance(v, int | float)
             ]
             events.append(v1.Event(wall_time=at, step=point["step"], summary=v1.Summary(value=values)))
         try:

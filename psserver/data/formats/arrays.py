@@ -85,7 +85,7 @@ def checked(source: object, x: Any, y: Any) -> Samples:
     if y.shape[:1] != (len(x),) or not y.size:
         raise InputError(f"{source}: y has shape {y.shape}, expected one label for each of {len(x):,} samples")
     y = y.astype(str) if y.dtype.hasobject else y
-    return Samples(x, y.reshape(-1) if y.size == len(x) else y)
+    return Samples(x, y.reshape(-1) if y.size == len(x) else y, y.shape[1:])
 
 
 def _samples(file: File, splits: Sequence[str]) -> Samples | None:

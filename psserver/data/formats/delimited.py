@@ -4,8 +4,10 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from psserver.data.files import File
 from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.tensors.layout import Array
+
+T = TypeVar("T")
 
 _LABEL_NAMES = ("label", "labels", "class", "target")
 _MISSING = ("", "na", "n/a", "nan", "null", "?", "-")
@@ -86,7 +90,18 @@ def _feature_positions(table: _Table, form: Form, label: int | None) -> list[int
     return positions
 
 
-def _read(table: _Table, positions: list[int], label: int | None) -> Samples:
+class _LongIntegers(Exception):
+    """The table has whole numbers, such as ids, that float32 would merge."""
+
+
+def _exactly(read: Callable[[type], T]) -> T:
+    try:
+        return read(np.float32)
+    except _LongIntegers:
+        return read(np.float64)
+
+
+def _read(table: _Table, positions: list[int], label: int | None, dtype: type) -> Samples:
     x, labels, marks = spool.Spool(), [], _DecimalMarks()
     values: list[Array] = []
     for number, row in table.rows:
@@ -100,7 +115,7 @@ def _read(table: _Table, positions: list[int], label: int | None) -> Samples:
         if label is not None and (row[label].lower() in _MISSING or row[label].startswith("#")):
             raise InputError(f"{where}: the label is missing ({row[label]!r})")
         labels.append("" if label is None else sys.intern(row[label]))
-        values.append(_numbers(marks.plain([row[p] for p in positions], where), where, table, positions))
+        values.append(_numbers(marks.plain([row[p] for p in positions], where), where, table, positions, dtype))
     marks.check()
     if not values:
         raise InputError(f"{table.file} has no samples")
@@ -130,11 +145,15 @@ class _DecimalMarks:
             raise InputError(f"{self._comma} may have a decimal comma or a thousands separator; use plain numbers")
 
 
-def _numbers(row: list[str], where: str, table: _Table, positions: list[int]) -> Array:
+def _numbers(row: list[str], where: str, table: _Table, positions: list[int], dtype: type) -> Array:
     try:
         with np.errstate(over="ignore"):
-            values = np.array(list(map(float, row)), np.float32)
+            values = (exact := np.array(list(map(float, row)))).astype(np.float32)
         if np.isfinite(values).all() and "_" not in "".join(row):  # float() reads 1_0 as 10
+            if dtype is np.float64:
+                return exact
+            if np.any((values != exact) & (exact == np.rint(exact)) & (np.abs(exact) < 2**53)):
+                raise _LongIntegers
             return values
     except ValueError:
         pass
@@ -154,6 +173,10 @@ def _label_in(table: _Table, form: Form) -> int | None:
 
 
 def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+    return _exactly(partial(_read_all, files, form, label_column))
+
+
+def _read_all(files: Sequence[File], form: Form | None, label_column: str | None, dtype: type) -> tuple[Samples, Form]:
     first = _open(files[0], label_column)
     like = form or Form((first.width - 1,), first.header, _label_position(first, label_column))
 
@@ -161,7 +184,7 @@ def read(files: Sequence[File], form: Form | None, label_column: str | None) -> 
         if (label := _label_in(table, like)) is None:
             features = math.prod(like.shape)
             raise InputError(f"{table.file} has {table.width} columns, expected a label and {features} features")
-        return table.file, _read(table, _feature_positions(table, like, label), label)
+        return table.file, _read(table, _feature_positions(table, like, label), label, dtype)
 
     if len(files) == 1:
         return part(first)[1], like
@@ -170,6 +193,10 @@ def read(files: Sequence[File], form: Form | None, label_column: str | None) -> 
 
 def inputs(file: File, form: Form) -> Array:
     """A label column may be there or not."""
-    table = _open(file, None)
-    x: Array = _read(table, _feature_positions(table, form, _label_in(table, form)), None).x
-    return x
+
+    def read(dtype: type) -> Array:
+        table = _open(file, None)
+        x: Array = _read(table, _feature_positions(table, form, _label_in(table, form)), None, dtype).x
+        return x
+
+    return _exactly(read)

@@ -57,6 +57,10 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
         model = _open_model(job, before, device)
         from psserver.keras import definition, optimizers
 
+        if job.init_from is not None and checkpoint is None:
+            first_weights.load(job.init_from, model)
+        if is_code(job.model):
+            model.adopt_classes(before.classes if before else None)
         data, architecture = model.data, definition.architecture(model.keras)
         job = dataclasses.replace(job, task="classification" if data.classes else "regression")
         samples, facts = len(data.train), _facts(model)
@@ -66,8 +70,6 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
             if not job.in_rounds:  # there it runs on the workers, so the ps need not understand it
                 raise
             facts["own_optimizer"] = type(optimizers.unwrapped(model.keras.optimizer)).__name__
-        if job.init_from is not None and checkpoint is None:
-            first_weights.load(job.init_from, model)
     optimizer = settings.choose_optimizer(job, compiled)
     job = settings.complete(job, samples, *((checkpoint.step, checkpoint.samples_applied) if checkpoint else (0, 0)))
     rules = settings.rules(job, optimizer, samples)
