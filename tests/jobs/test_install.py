@@ -85,7 +85,7 @@ def blocks(language, page="README.md"):
 
 def test_readme_commands_for_several_machines_run_from_the_wheel(wheel):
     (commands, home), port = wheel, str(free_address().port)
-    token, *lines = blocks("sh")[1].replace("node1:9090", str(free_address())).replace("8080", port).splitlines()
+    token, *lines = blocks("sh")[3].replace("node1:9090", str(free_address())).replace("8080", port).splitlines()
     ps, worker, status = ([commands / name, *flags] for name, *flags in (shlex.split(s, comments=True) for s in lines))
     sh("sh", "-c", token, cwd=home)
     with Daemons(home) as daemons:
@@ -99,14 +99,19 @@ def test_readme_commands_for_several_machines_run_from_the_wheel(wheel):
 def test_readme_commands_for_a_model_of_ones_own_run_from_the_wheel(wheel):
     _, home = wheel
     sh("sh", "-ec", blocks("sh")[2], cwd=home)
-    assert len(blocks("sh")) == 3  # the first is `make`, which is how this test is run
+    assert len(blocks("sh")) == 4  # the second is `make`, which is how this test is run
     assert list(home.glob("mine/step-*/saved_model.pb"))
     assert "Time in a step" in (home / "mine" / "report.html").read_text()
 
 
-@pytest.mark.parametrize("program", blocks("python"), ids=["fit", "client"])
-def test_readme_program_prints_what_it_says(wheel, program):
-    commands, home = wheel
+def test_readme_script_prints_what_it_says(wheel):
+    (_, home), script = wheel, blocks("python")[0]
+    (home / "train.py").write_text(script)
+    assert sh("sh", "-ec", blocks("sh")[0], cwd=home) == script.rpartition("# ")[2]
+
+
+def test_readme_program_prints_what_it_says(wheel):
+    (commands, home), (_, program) = wheel, blocks("python")
     with Daemons(home) as daemons:
         daemons.start(commands / "ps-daemon", "--cluster-spec", address := free_address(), "--model", "none")
         output = sh(commands / "python", "-c", program.replace("127.0.0.1:9090", str(address)), cwd=home)
