@@ -26,6 +26,8 @@ from psserver.limits import MIB
 _KEPT_BYTES = 128 * MIB  # of a stream's latest batches, for the leases that a lost worker leaves
 _AHEAD = 2  # batches for each thread
 _ROWS_COMPARED = 64
+# Since then, Keras shuffles by the epoch's number. Before, only its NumPy iterator agrees in all copies.
+_ORDER_IS_FIXED = tuple(map(int, keras.version().split(".")[:2])) >= (3, 16)
 
 
 def batch_size_of(batch: Any) -> int:
@@ -60,7 +62,8 @@ class _Stream:
             self.finish(reading=self._cheap or self._epoch + 1 == epoch)
             self._steps, self._epoch, self._read = self._epochs._enumerate_iterator(), self._epoch + 1, 0
             self._kept.clear()
-        self.at(0)  # here, since a loader draws its order from the generator that the step uses too
+        with _seeded(epoch) if self._cheap else contextlib.nullcontext():
+            self.at(0)  # here, since a loader draws its order from the generator that the step uses too
 
     def finish(self, *, reading: bool) -> None:
         """With `steps_per_epoch`, the next epoch goes on where this one ends."""
@@ -143,7 +146,8 @@ class Feed:
             columns = array_slicing.convert_to_sliceable(keras.tree.lists_to_tuples(adapter._inputs))
             self.samples, self._load = adapter._num_samples, partial(_rows, columns)
             self.digest, indexes = _digest(columns, adapter._num_samples), np.arange(adapter._num_samples)
-            make = partial(backend.epoch_iterator, model, x=indexes, batch_size=adapter.batch_size, **order)
+            iterator = partial(backend.epoch_iterator, model) if _ORDER_IS_FIXED else EpochIterator
+            make = partial(iterator, x=indexes, batch_size=adapter.batch_size, **order)
         elif isinstance(x, keras.utils.PyDataset):
             adapter, threads = get_data_adapter(x, y, sample_weight, **options), max(1, x.workers)
             self._load = lambda index: adapter._standardize_batch(x[int(index)])
@@ -152,7 +156,7 @@ class Feed:
             options["shuffle"] = False  # Keras ignores it for a stream, and warns
             make = partial(backend.epoch_iterator, model, x=x, y=y, sample_weight=sample_weight, **options)
         self._stream, self._epoch = _Stream(make, first_epoch, cheap=self._load is not None), first_epoch
-        if keras.backend.backend() != "tensorflow" and any(model._get_unbuilt_components()[:3]):
+        if _ORDER_IS_FIXED and keras.backend.backend() != "tensorflow" and any(model._get_unbuilt_components()[:3]):
             self._stream.peek()
         self._stream.open(first_epoch)
         self.batches = self._stream.batches
@@ -184,7 +188,7 @@ class Feed:
         if (load := self._load) is None:
             return self._pool.submit(self._stream.at, position)
         index = self._stream.at(position)
-        return self._pool.submit(lambda: None if index is None else load(keras.tree.flatten(index)[0]))
+        return self._pool.submit(lambda: None if index is None else load(_as_numpy(keras.tree.flatten(index)[0])))
 
     def _settle(self) -> None:
         wait([future for future in self._coming.values() if not future.cancel()])
@@ -196,8 +200,12 @@ class Feed:
         self._pool.shutdown()
 
 
+def _as_numpy(index: Any) -> Any:
+    return index if isinstance(index, np.ndarray) else keras.ops.convert_to_numpy(index)
+
+
 def _rows(columns: Any, indexes: Any) -> Any:
-    take = partial(backends.current().sliced, indices=keras.ops.convert_to_numpy(indexes))
+    take = partial(backends.current().sliced, indices=indexes)
     return keras.tree.map_structure(take, columns, none_is_leaf=False)
 
 
