@@ -40,12 +40,12 @@ def until(condition, what="the condition"):
 
 
 class Daemon:
-    def __init__(self, name, arguments, folder, limits=None):
+    def __init__(self, name, arguments, folder, limits=None, before=()):
         self.lines = []
         self._changed = threading.Condition()
         self._ended = False
         self.process = subprocess.Popen(
-            command(name, *arguments),
+            [*before, *command(name, *arguments)],
             cwd=folder,
             env=os.environ | ONE_THREAD,
             stdout=subprocess.PIPE,
@@ -94,8 +94,8 @@ class Daemons:
         self.folder = folder
         self._started = []
 
-    def start(self, name, *arguments, limits=None):
-        self._started.append(Daemon(name, arguments, self.folder, limits))
+    def start(self, name, *arguments, limits=None, before=()):
+        self._started.append(Daemon(name, arguments, self.folder, limits, before))
         return self._started[-1]
 
     def ps(self, *flags, address=None, out=None, **options):

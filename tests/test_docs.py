@@ -1,6 +1,9 @@
 """The manual against the code. tests/jobs/test_install.py runs the README's commands and programs."""
 
 import re
+import socket
+import ssl
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -30,3 +33,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target.read_text())
             ]
+
+
+def test_certificate_recipe_passes_strict_verification(daemons, tmp_path):
+    recipe = re.search(r"```sh\n(openssl.*?)```", (ROOT / "docs" / "cluster.md").read_text(), re.DOTALL)[1]
+    subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True, capture_output=True)
+    host, port = daemons.plain_store("--tls-cert=ps.pem", "--tls-key=ps.key").address.split(":")
+    context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    with context.wrap_socket(socket.create_connection((host, port)), server_hostname="node1") as connection:
+        assert connection.getpeercert()["subjectAltName"] == (("DNS", "node1"),)

@@ -1,6 +1,8 @@
 """The examples, run as their first lines say. tests/engines runs those for Spark."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,3 +46,14 @@ def test_perl_client_from_the_apache_compiler_trains_with_a_token(daemons, tmp_p
     subprocess.run(["thrift", "--gen", "perl", ROOT / "idl" / "store.thrift"], cwd=tmp_path, check=True)
     command = ["perl", "-I", "gen-perl", ROOT / "examples" / "client.pl", *ps.address.split(":")]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "1.00 2.00 3.00\n"
+
+
+@pytest.mark.slow
+def test_go_client_from_the_apache_compiler_may_leave_structs_nil(ps, tmp_path):
+    if shutil.which("go") is None or not Path("/usr/share/gocode/src/github.com/apache/thrift").exists():
+        pytest.skip("needs Go, and the Apache Thrift compiler with its Go library")
+    (tmp_path / "src").mkdir()
+    subprocess.run(["thrift", "--gen", "go", "-out", "src", ROOT / "idl" / "store.thrift"], cwd=tmp_path, check=True)
+    environment = os.environ | {"GO111MODULE": "off", "GOPATH": f"{tmp_path}:/usr/share/gocode"}
+    command = ["go", "run", ROOT / "tests" / "idl" / "nil.go", ps.address]
+    assert subprocess.check_output(command, env=environment, text=True) == "<nil> SERVING <nil> <nil>\n"

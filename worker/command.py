@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import logging
 import os
-import signal
 import socket
 import sys
 from functools import partial
@@ -16,7 +15,7 @@ from psserver.client import heartbeat
 from psserver.client.channel import Channel, Target
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session
-from psserver.config import commands
+from psserver.config import commands, gpus
 from psserver.config.description import Description
 from psserver.config.flags import JobFlags
 from psserver.config.job import Job, number
@@ -43,6 +42,7 @@ def parser() -> argparse.ArgumentParser:
     commands.add_spec_flags(parser)
     add, seconds = parser.add_argument, number(float, 0, 1e9)
     add("--index", type=number(int, 0), metavar="N", help="names this worker, and picks its GPU")
+    add("--name", help="in place of worker-N")
     add("--evaluator", action="store_true", help="do not train; print the test scores after each epoch")
     add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="default auto")
     add("--connect-timeout", type=seconds, default=60, metavar="SECONDS", help="to wait for the ps (default 60)")
@@ -54,8 +54,7 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     commands.start_daemon()
-    for signum in commands.ending_signals():  # so that it says goodbye, and its leases move at once
-        signal.signal(signum, signal.default_int_handler)
+    commands.interrupt_on_signals()  # so that it says goodbye, and its leases move at once
     return commands.run("worker-daemon", lambda: _work(args))
 
 
@@ -72,9 +71,11 @@ def _work(args: argparse.Namespace) -> None:
     message = _describe(target)
     description = Description.from_json(message.job)
     device = "cpu" if in_numpy else runtime.start(args.device, index or 0, in_rounds=description.job.in_rounds)
+    if not in_numpy:
+        gpus.warn_if_unused(device, runtime.wanted_backend())
     job = agreement.job_for_worker(flags, spec.job, description, evaluates=args.evaluator)
 
-    name = (
+    name = args.name or (
         f"{socket.gethostname()}:{os.getpid()}"
         if index is None
         else f"{'evaluator' if args.evaluator else 'worker'}-{index}"

@@ -22,6 +22,7 @@ from psserver.launch.engine import Engine, LaunchPlan, Local, Resources
 from psserver.launch.process import PS, SCRIPT, WORKER
 from psserver.launch.ray import Ray
 from psserver.launch.spark import Spark
+from psserver.launch.ssh import Ssh
 from psserver.observe import summary
 from psserver.storage import places
 from psserver.storage.folder import MODEL
@@ -39,10 +40,19 @@ _ENGINES_OF = {
 }
 
 
+def _hosts(text: str) -> list[str]:
+    hosts = [host for host in map(str.strip, text.split(",")) if host]
+    if not hosts or len(set(hosts)) < len(hosts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of different hosts")
+    return hosts
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="of workers")
     add("--max-restarts", type=number(int, 0), default=3, metavar="N", help="of each daemon (default 3)")
+    add("--hosts", type=_hosts, metavar="HOST,HOST", help="train there over ssh, with a worker for each GPU")
+    add("--host-python", metavar="PATH", help="the hosts' Python that has psserver (default: it is searched for)")
     add("--token-file", metavar="FILE", help="the shared token (default: a new one)")
     commands.add_server_flags(parser, "default 1")
     add = parser.add_argument_group("engines").add_argument
@@ -66,13 +76,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.engine is None and (task := environment.assignment()) is not None:
+    if args.engine is None and args.hosts is None and (task := environment.assignment()) is not None:
         _take_part(args, task)
     for signum in commands.ending_signals():
         signal.signal(signum, signal.default_int_handler)
     plan = plan_from(args)
     if args.engine == "slurm" and not slurm.in_allocation():
         slurm.submit(plan, args.slurm_options or "", _with_flag(f"--out={plan.job.out}", plan))
+        return
+    if args.hosts is not None:
+        with contextlib.closing(Ssh(plan, args.hosts, args.host_python)) as ssh:
+            train(ssh.plan, ssh)
         return
     with contextlib.closing(_engine(args, plan)) as engine:
         train(plan, engine)
@@ -104,6 +118,10 @@ def plan_from(args: argparse.Namespace) -> LaunchPlan:
     for name, engines in _ENGINES_OF.items():
         if getattr(args, name) is not None and args.engine not in engines:
             raise InputError(f"{option(name)} needs --engine {' or '.join(engines)}")
+    for name in (name for name in ("workers", "engine") if args.hosts and getattr(args, name) is not None):
+        raise InputError(f"--hosts decides where the workers are, so it cannot go with {option(name)}")
+    if args.ps_gpus:
+        print("warning: a ps uses no GPU, so --ps-gpus reserves none", file=sys.stderr)
     for source in filter(None, (job.data, job.test_data)):
         load.check_exists(source)
     worker, ps = (Resources(*(getattr(args, f"{role}_{name}") for name in _RESOURCES)) for role in ("worker", "ps"))
@@ -114,7 +132,7 @@ def plan_from(args: argparse.Namespace) -> LaunchPlan:
         args.device,
         args.max_restarts,
         worker,
-        ps,
+        ps._replace(gpus=None),
         args.http_port,
         args.bind,
         args.token_file,
@@ -180,7 +198,7 @@ def _take_part(args: argparse.Namespace, task: environment.Assignment) -> None:
     if script and task.role == "evaluator":
         raise InputError("a script's chief runs its validation, so the cluster needs no evaluator")
     if script and task.role == "worker":
-        own_flags = LaunchPlan(job, 0, script=script).script_flags
+        own_flags = [f"--seed={job.seed or 0}", *(f"--argument={each}" for each in script[1:])]
         commands.exec_daemon(SCRIPT, ["--connect-timeout=900", *flags, *own_flags, f"--script={script[0]}", "--stops"])
     flags += job.as_arguments()
     if task.role == "ps":

@@ -1,9 +1,13 @@
 """Addresses of this machine, for daemons that no spec places."""
 
+import contextlib
+import ipaddress
 import socket
 
 from psserver.config.spec import Address
 from psserver.errors import InputError, first_line
+
+ANY = ("0.0.0.0", "::")
 
 
 def free_address(host: str = "127.0.0.1") -> Address:
@@ -15,6 +19,16 @@ def free_address(host: str = "127.0.0.1") -> Address:
         raise InputError(
             f"cannot listen on {host}: {first_line(error)}; give --bind an address of this machine"
         ) from None
+
+
+def wildcard_for(host: str) -> str:
+    """Where a scheduler's task listens. Its name may be a service's, which resolves late or to another address."""
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(host))
+    with contextlib.suppress(OSError):
+        if all(family == socket.AF_INET6 for family, *_ in socket.getaddrinfo(host, 0)):
+            return "::"
+    return host if host == "localhost" else "0.0.0.0"
 
 
 def own_towards(host: str) -> str:

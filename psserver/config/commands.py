@@ -70,7 +70,25 @@ def index_from_flags(args: argparse.Namespace, *roles: str) -> int | None:
 
 def ending_signals() -> list[signal.Signals]:
     """Those that ask for a clean end. A closed terminal is one, except under nohup."""
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM. A scheduler starts a task again only if its exit status says that a signal ended it."""
+
+
+def interrupt_on_signals() -> None:
+    def interrupt(signum: int, _: object) -> None:
+        raise Terminated if signum == signal.SIGTERM else KeyboardInterrupt
+
+    for signum in ending_signals():
+        signal.signal(signum, interrupt)
+
+
+def status_after(interrupt: KeyboardInterrupt) -> int:
+    return 128 + signal.SIGTERM if isinstance(interrupt, Terminated) else 1
 
 
 def exec_daemon(module: str, arguments: Sequence[str]) -> NoReturn:
@@ -108,7 +126,7 @@ def _await_end_of_input() -> None:
 
 
 def run(name: str, command: Callable[[], object]) -> int:
-    """The exit status: 0 done, 2 bad usage or input, 1 anything else."""
+    """The exit status: 0 done, 2 bad usage or input, 143 SIGTERM, 1 anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names and labels may not fit the terminal's encoding
     try:
@@ -117,9 +135,9 @@ def run(name: str, command: Callable[[], object]) -> int:
     except PSError as error:
         print(f"{name}{ERROR_MARK}{' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print(f"{name}: interrupted", file=sys.stderr)
-        return 1
+        return status_after(interrupt)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -28,6 +28,8 @@ def assignment(variables: Mapping[str, str] = os.environ) -> Assignment | None:
         if name == "TF_CLUSTER_DEF":
             return _task(document, variables.get("TF_ROLE"), variables.get("TF_INDEX", 0))
         own = _mapping(document.get("task"), "its task")
+        if "sparsecluster" in document:
+            return _sparse_task(_mapping(document["sparsecluster"], "its sparseCluster"), own)
         return _task(_mapping(document.get("cluster"), "its cluster"), own.get("type"), own.get("index", 0))
     except (ValueError, RecursionError) as error:
         raise InputError(f"${name} is not JSON ({error})") from None
@@ -39,6 +41,14 @@ def _mapping(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a mapping")
     return {key.lower(): item for key, item in value.items()}
+
+
+def _sparse_task(cluster: dict[str, Any], own: dict[str, Any]) -> Assignment:
+    """With dynamic workers, Kubeflow tells a worker of every ps and itself, and a ps only of itself."""
+    role, index = str(own.get("type")).lower(), str(own.get("index", 0))
+    if role not in ("ps", "worker") or not index.isdecimal() or (role == "ps" and int(index)):
+        raise InputError(f"it is for {role} {index}, but with dynamic workers a job has one ps and workers alone")
+    return _task({"ps": cluster.get("ps")}, "ps", 0)._replace(role=role, index=int(index))
 
 
 def _task(cluster: dict[str, Any], role: Any, index: Any) -> Assignment:

@@ -70,6 +70,9 @@ class JobFlags:
     def over(self, other: "JobFlags") -> "JobFlags":
         return JobFlags(**other._given | self._given)
 
+    def with_values(self, **values: Any) -> "JobFlags":
+        return JobFlags(**self._given | values)
+
     def applied_to(self, job: Job) -> Job:
         return dataclasses.replace(job, **self._given)
 

@@ -15,6 +15,7 @@ class Placement(NamedTuple):
     patience: float  # seconds for which to try to reach the ps
     token_file: str | None = None
     tls_ca: str | None = None
+    name: str | None = None
 
     def publish(self) -> None:
         os.environ[_VARIABLE] = json.dumps([os.getpid(), *self])

@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from idl import ErrorCode
 from psserver.config.models import BUILT_IN_MODELS
-from psserver.errors import InputError
+from psserver.errors import InputError, PSError
 
 _OUR_COMMON_NAMES = ("idl", "predictor", "worker")
+_NO_MEMORY = ("MemoryError", "ResourceExhaustedError")
+_SHOWN = 400  # characters from each end of an error
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -49,13 +52,22 @@ def call(name: str, *arguments: Any) -> Any:
         raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise InputError(f"{path}{f' line {lines[-1]}' if lines else ''}: {explain(error)}") from None
+        raise failure(f"{path}{f' line {lines[-1]}' if lines else ''}", error) from None
 
 
 def explain(error: BaseException) -> str:
-    """Keras spreads a cause over several coloured lines."""
+    """Keras spreads a cause over several coloured lines, and TensorFlow puts it last."""
     text = " ".join(_COLOUR.sub("", str(error)).split())
-    return f"{type(error).__name__}: {text[:400]}"
+    return f"{type(error).__name__}: {text if len(text) <= 2 * _SHOWN else f'{text[:_SHOWN]} ... {text[-_SHOWN:]}'}"
+
+
+def failure(what: str, error: BaseException) -> PSError:
+    """Of the user's code. Want of memory is no fault in it, and may pass."""
+    # Each backend has a class of its own, and JAX has only the text.
+    if type(error).__name__.endswith(_NO_MEMORY) or str(error).startswith("RESOURCE_EXHAUSTED"):
+        cause = next(iter(re.findall(r"OOM when .*", str(error))), explain(error))
+        return PSError(f"{what}: the device is out of memory; lower --batch-size ({cause})", ErrorCode.LIMIT)
+    return InputError(f"{what}: {explain(error)}")
 
 
 @contextlib.contextmanager

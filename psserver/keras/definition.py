@@ -89,7 +89,7 @@ def from_file(name: str, input_shape: tuple[int, ...], outputs: int, dtype: str 
         try:
             model(np.zeros((1, *input_shape), dtype))
         except Exception as error:
-            raise InputError(f"{name} cannot take samples of shape {input_shape}: {usercode.explain(error)}") from None
+            raise usercode.failure(f"{name} cannot take samples of shape {input_shape}", error) from None
     if max(len(getattr(model, side, None) or ()) for side in ("inputs", "outputs")) > 1:
         raise InputError(f"{name} has several inputs or outputs, expected one of each")
     return model

@@ -98,7 +98,7 @@ class Model:
         except (PSError, OSError):
             raise
         except Exception as error:
-            raise InputError(f"the model {self.name} failed {doing}: {usercode.explain(error)}") from None
+            raise usercode.failure(f"the model {self.name} failed {doing}", error) from None
 
 
 def _input_shape(declared: Any, data: Dataset, name: str) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import secrets
 import shutil
 import sys
@@ -25,7 +26,7 @@ from psserver.storage import places, remote
 _PS_GRACE_SECONDS, _GRACE_SECONDS = 120.0, 5.0
 _SCRIPT_GRACE_SECONDS = 30.0  # for the other copies, once the chief has ended
 _TRACEBACK = "Traceback (most recent call last)"
-_ANY = ("0.0.0.0", "::")
+_INHERITED = ("KERAS_BACKEND",)  # by workers on other machines
 
 
 def local_folder(plan: LaunchPlan) -> Path:
@@ -45,7 +46,7 @@ class _Daemon:
 
 class Cluster:
     def __init__(self, plan: LaunchPlan, engine: Engine, say: Callable[[str], None]) -> None:
-        host = engine.host if plan.bind in (None, *_ANY) else str(plan.bind).strip("[]")
+        host = engine.host if plan.bind in (None, *addresses.ANY) else str(plan.bind).strip("[]")
         self.address = addresses.free_address(host)
         self.spec = ClusterSpec((self.address,))
         given = plan.token_file and security.find_token(dataclasses.replace(self.spec, token_file=plan.token_file))
@@ -74,26 +75,29 @@ class Cluster:
         flags = [*spec, f"--device={plan.device}", "--connect-timeout=86400"]
         sources = {flag: value for flag, value in plan.job.given().items() if flag in ("model", "data")}
         if plan.script:
-            flags, sources = [*flags, *plan.script_flags], {"script": plan.script[0]}
-        worker = Order("worker", 0, flags, self.token, sources, threads=plan.worker.cpus)
-        chief = worker._replace(sharing=None if self._engine.remote else plan.workers)
-        worker = node.with_files(worker) if self._engine.remote else worker
+            flags, sources = [*flags, f"--seed={plan.job.seed or 0}"], {"script": plan.script[0]}
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        worker = Order("worker", 0, flags, self.token, sources, threads=plan.worker.cpus, environment=inherited)
+        worker = worker._replace(arguments=list(plan.script[1:]))
+        worker = worker if self._engine.has_files else node.with_files(worker)
 
         def placed(order: Order) -> _Daemon:
-            return _Daemon(order.name, lambda life: self._engine.start(order, logs / f"{order.name}.log", life))
+            return _Daemon(order.name, lambda life: self._engine.start(order, self._log_file(order.name), life))
 
         try:
             self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._relay)))
             for index in range(1, plan.servers):  # before the workers, which could take all of an engine's room
                 self._servers.append(placed(Order("ps", index, server, self.token)))
-            if plan.script:  # here, so that its output and its files reach the user
-                self._workers.append(_Daemon(chief.name, lambda _: node.start(chief, logs / "-", attached=True)))
-            for index in range(len(self._workers), plan.workers):
-                self._workers.append(placed(worker._replace(index=index)))
+            for index in range(plan.workers):
+                label, is_chief = plan.names[index] if plan.names else None, bool(plan.script) and not index
+                self._workers.append(placed(worker._replace(index=index, label=label, attached=is_chief)))
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _log_file(self, name: str) -> Path:
+        return self._folder / "logs" / f"{name.replace('/', '_')}.log"
 
     def _relay(self, line: str) -> None:
         """Beside a script's own output, only those of the ps's lines that need the user."""
@@ -152,7 +156,7 @@ class Cluster:
             copy = self._workers[0]
         else:
             with contextlib.suppress(OSError):
-                log = (self._folder / "logs" / f"{copy.name}.log").read_text(errors="replace")
+                log = self._log_file(copy.name).read_text(errors="replace")
                 print(log[log.rfind(_TRACEBACK) :] if _TRACEBACK in log else log[-500:], end="", file=sys.stderr)
         raise PSError(f"{Path(self._plan.script[0]).name} failed in {copy.name}")
 

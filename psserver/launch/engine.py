@@ -28,11 +28,7 @@ class LaunchPlan:
     bind: str | None = None
     token_file: str | None = None
     script: tuple[str, ...] = ()  # its path and its arguments
-
-    @property
-    def script_flags(self) -> list[str]:
-        """For each copy, beside the script's path."""
-        return [f"--seed={self.job.seed or 0}", *(f"--argument={each}" for each in self.script[1:])]
+    names: tuple[str, ...] = ()  # of the workers, in place of their numbers
 
     def resources(self, order: Order) -> Resources:
         return self.worker if order.role == "worker" else self.ps
@@ -53,10 +49,14 @@ class Running(Protocol):
 
 
 class Engine(Protocol):
-    """Places every daemon but ps 0, which runs beside the launcher so that the results land there."""
+    """Places every daemon but ps 0, which runs beside the launcher so that the results land there.
+
+    An order that is `attached` is a script's chief, whose output and files must reach the user.
+    """
 
     host: str  # of this machine, as the other nodes reach it
     remote: bool
+    has_files: bool  # the user's code is on its nodes, so orders need not carry it
 
     def start(self, order: Order, log_file: Path, life: int) -> Running: ...
 
@@ -64,7 +64,7 @@ class Engine(Protocol):
 
 
 class Local:
-    host, remote = "127.0.0.1", False
+    host, remote, has_files = "127.0.0.1", False, True
 
     def __init__(self, plan: LaunchPlan) -> None:
         self._workers = plan.workers

@@ -8,14 +8,16 @@ import base64
 import contextlib
 import json
 import os
+import select
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from psserver.config import usercode
+from psserver.config import gpus, usercode
 from psserver.config.commands import ERROR_MARK
 from psserver.config.models import is_code
 from psserver.config.security import TOKEN_VARIABLE
@@ -23,6 +25,8 @@ from psserver.errors import InputError, first_line
 from psserver.launch.process import PS, SCRIPT, WORKER, Process, python
 
 _LOG_BYTES = 1 << 20
+_GRACE_SECONDS = {"worker": 4.0, "ps": 12.0}
+_LAUNCHER_LOST = 255  # as ssh reports it from the other side
 
 
 class Order(NamedTuple):
@@ -34,10 +38,17 @@ class Order(NamedTuple):
     files: dict[str, dict[str, str]] | None = None  # by such a flag: relative paths, and their content in base64
     threads: int | None = None
     sharing: int | None = None  # workers that divide the node's cores
+    label: str | None = None  # a worker's name, in place of its number
+    arguments: list[str] | None = None  # of a script
+    attached: bool = False
+    card: int | None = None  # which of the node's GPUs is its own
+    environment: dict[str, str] | None = None
+    folder: str | None = None  # to run in
+    silence: float | None = None  # seconds without a pulse from the launcher that end it
 
     @property
     def name(self) -> str:
-        return "ps" if (self.role, self.index) == ("ps", 0) else f"{self.role}-{self.index}"
+        return self.label or ("ps" if (self.role, self.index) == ("ps", 0) else f"{self.role}-{self.index}")
 
     def __repr__(self) -> str:
         return f"<order for {self.name}>"  # engines log their tasks' arguments
@@ -54,9 +65,9 @@ def with_files(order: Order) -> Order:
     files = {}
     for flag, source in (order.sources or {}).items():
         if usercode.is_function(source) or flag == "script" or (flag == "model" and is_code(source)):
-            path = Path(source) if flag == "script" or source.lower().endswith(".keras") else usercode.split(source)[0]
+            path = code_file(flag, source)
             try:
-                found = _with_imports(path, path.parent, {})
+                found = with_imports(path)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {first_line(error)}") from None
             files[flag] = {
@@ -65,8 +76,16 @@ def with_files(order: Order) -> Order:
     return order._replace(files=files)
 
 
-def _with_imports(path: Path, root: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
+def code_file(flag: str, source: str) -> Path:
+    return Path(source) if flag == "script" or source.lower().endswith(".keras") else usercode.split(source)[0]
+
+
+def with_imports(path: Path) -> dict[Path, bytes]:
     """A file, and the modules and packages beside it that it imports."""
+    return _with_imports(path, path.parent, {})
+
+
+def _with_imports(path: Path, root: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
     if path not in found:
         found[path] = path.read_bytes()
         for name in _imported(found[path]) if path.suffix.lower() == ".py" else ():
@@ -84,10 +103,20 @@ def _imported(source: bytes) -> Iterator[str]:
                 yield statement.module.partition(".")[0]
 
 
-def start(
-    order: Order, log_file: Path, on_line: Callable[[str], None] = lambda _: None, *, attached: bool = False
-) -> Process:
-    environment = {TOKEN_VARIABLE: order.token}
+def warnings_of(order: Order) -> Callable[[str], None]:
+    """Shows the user those lines of a daemon's log that need them."""
+
+    def show(line: str) -> None:
+        if warning := line.partition(" warning: ")[2]:
+            print(f"warning: {order.name}: {warning}", file=sys.stderr, flush=True)
+
+    return show
+
+
+def start(order: Order, log_file: Path, on_line: Callable[[str], None] | None = None) -> Process:
+    environment = {TOKEN_VARIABLE: order.token} | (order.environment or {})
+    if order.card is not None and (cards := gpus.visible()):
+        environment[gpus.VARIABLE] = cards[order.card % len(cards)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if order.role == "worker" and (threads := order.threads or (order.sharing and max(1, cores // order.sharing))):
         shares = {"TF_NUM_INTRAOP_THREADS": threads, "TF_NUM_INTEROP_THREADS": 1, "OMP_NUM_THREADS": threads}
@@ -95,13 +124,17 @@ def start(
     flags = [
         f"--index={order.index}",
         *order.flags,
+        *([f"--name={order.label}"] if order.label else []),
+        *(f"--argument={argument}" for argument in order.arguments or ()),
         *(f"--{flag}={value}" for flag, value in (order.sources or {}).items()),
     ]
     module = PS if order.role == "ps" else SCRIPT if "script" in (order.sources or {}) else WORKER
-    return Process(python(module, *flags), environment, log_file, on_line, attached=attached)
+    return Process(
+        python(module, *flags), environment, log_file, on_line or warnings_of(order), attached=order.attached
+    )
 
 
-def run(order: Order, on_line: Callable[[str], None] = lambda _: None, ended: threading.Event | None = None) -> Outcome:
+def run(order: Order, on_line: Callable[[str], None] | None = None, ended: threading.Event | None = None) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
         sources, log_file = dict(order.sources or {}), Path(folder, "log")
         for flag, files in (order.files or {}).items():
@@ -109,12 +142,14 @@ def run(order: Order, on_line: Callable[[str], None] = lambda _: None, ended: th
             for name, content in files.items():
                 Path(folder, flag, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, flag, name).write_bytes(base64.b64decode(content))
-        process = start(order._replace(sources=sources), log_file, on_line)
+        process, deadline = start(order._replace(sources=sources), log_file, on_line), None
         try:
             while (status := process.poll(0.25)) is None:
-                if ended is not None and ended.is_set():
-                    ended.clear()
+                if deadline is None and ended is not None and ended.is_set():
+                    deadline = time.monotonic() + _GRACE_SECONDS[order.role]
                     process.terminate()
+                elif deadline is not None and time.monotonic() > deadline:
+                    process.kill()
         finally:
             process.kill()
         log = log_file.read_bytes()[-_LOG_BYTES:] if log_file.exists() else b""
@@ -125,16 +160,21 @@ def main() -> int:
     line, ended = bytearray(), threading.Event()
     while not line.endswith(b"\n") and (block := os.read(0, 1 << 16)):
         line += block
+    order = Order(*json.loads(line))
 
     def await_end() -> None:
-        os.read(0, 1)
+        while select.select([0], [], [], order.silence)[0] and os.read(0, 1 << 10):
+            pass
         ended.set()
 
     threading.Thread(target=await_end, daemon=True).start()
-    outcome = run(Order(*json.loads(line)), lambda text: print(text, flush=True), ended)
-    if outcome.status:
+    os.chdir(order.folder or ".")
+    outcome = run(order, lambda text: print(text, flush=True), ended)
+    if ended.is_set() and order.silence:
+        return _LAUNCHER_LOST
+    if outcome.status and not order.attached:
         print(f"node{ERROR_MARK}{outcome.cause}", flush=True)
-    return outcome.status if outcome.status >= 0 else 1
+    return outcome.status if outcome.status >= 0 else 128 - outcome.status
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from psserver.config.commands import ERROR_MARK, LIFELINE_VARIABLE
 
 PS, WORKER, SCRIPT = "psserver.server.command", "worker.command", "psserver.launch.script"
 
+_PULSE_SECONDS = 2.0
+
 
 def python(module: str, *arguments: str) -> list[str]:
     """With -P, or a worker.py in the current folder would be imported in place of ours."""
@@ -31,7 +33,7 @@ class Process:
         *,
         attached: bool = False,
     ) -> None:
-        """An `attached` one writes where the launcher does, and keeps no log."""
+        """An `attached` one writes where the launcher does, and keeps no log. After `first_line`, its input pulses."""
         self.log_file, self._on_line = log_file, on_line
         self._last_lines: deque[str] = deque(maxlen=20)
         # Its own session, so that Ctrl-C reaches only the launcher, which then ends things in order.
@@ -45,14 +47,20 @@ class Process:
         )
         self._reader = threading.Thread(target=self._read, args=(self._child,), daemon=True)
         self._reader.start()
-        if first_line is not None:
-            threading.Thread(target=self._write, args=(first_line,), daemon=True).start()
+        self._input_ended = threading.Event()
+        threading.Thread(target=self._write, args=(first_line,), daemon=True).start()
 
-    def _write(self, line: str) -> None:
+    def _write(self, line: str | None) -> None:
         assert self._child.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # it ended first
-            self._child.stdin.write(line.encode() + b"\n")
-            self._child.stdin.flush()
+        with contextlib.suppress(OSError), self._child.stdin as pipe:  # it may end first
+            while line is not None:
+                pipe.write(line.encode() + b"\n")
+                pipe.flush()
+                line = None if self._input_ended.wait(_PULSE_SECONDS) else ""
+            self._input_ended.wait()
+
+    def end_input(self) -> None:
+        self._input_ended.set()
 
     def _read(self, child: subprocess.Popen[bytes]) -> None:
         if child.stdout is None:
@@ -69,13 +77,14 @@ class Process:
     def poll(self, seconds: float = 0) -> int | None:
         """The exit status, once the process has ended and all that it printed is read."""
         try:
-            status = self._child.wait(seconds)
+            was_running, status = self._child.returncode is None, self._child.wait(seconds)
         except subprocess.TimeoutExpired:
             return None
+        if was_running and status:  # a loader's processes outlive a script that is killed
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
         self._reader.join(5)
-        assert self._child.stdin is not None
-        with contextlib.suppress(OSError):
-            self._child.stdin.close()
+        self.end_input()
         return status
 
     def cause(self) -> str:
@@ -93,5 +102,9 @@ class Process:
         self._child.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        self._child.kill()
+        """With whatever it has started."""
+        if self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
+        self.end_input()

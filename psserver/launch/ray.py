@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from psserver.config import gpus
 from psserver.errors import InputError, PSError, first_line
 from psserver.launch import node
 from psserver.launch.engine import LaunchPlan, Resources, Running
@@ -14,13 +15,19 @@ from psserver.launch.node import Order
 from psserver.launch.task import EngineTask
 from psserver.limits import MIB
 
+_RESERVING_SECONDS = 30.0
+_NO_CARD = {gpus.VARIABLE: "-1"}  # Ray leaves all of a node's cards visible to a task that asked for none
+
 
 class _Reservation:
-    """Holds the resources of ps 0, which runs beside the driver."""
+    """Holds the resources of ps 0 or of a script's chief, which run beside the driver."""
+
+    def cards(self) -> str:
+        return os.environ.get(gpus.VARIABLE, "")
 
 
 class Ray:
-    remote = True
+    remote, has_files = True, False
 
     def __init__(self, plan: LaunchPlan, address: str | None) -> None:
         if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
@@ -47,17 +54,40 @@ class Ray:
             print(
                 f"warning: Ray has room for {room:.0f} of {plan.workers} such workers; the others wait", file=sys.stderr
             )
-        if any(plan.ps):
-            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=False
-            )
-            self._reservation = ray.remote(scheduling_strategy=here, **_options(plan.ps, cpus=0))(_Reservation).remote()
+        if plan.worker.gpus is None and any(each.get("GPU") for each in nodes):
+            print("warning: Ray has GPUs, but workers use none without --worker-gpus", file=sys.stderr)
+        self._reservations = [self._reserve(_options(plan.ps, cpus=0))] if any(plan.ps) else []
+        self._chief_cards = self._reserve_for_chief() if plan.script else _NO_CARD
+
+    def _reserve(self, options: dict[str, Any]) -> Any:
+        ray = self._ray
+        own = ray.get_runtime_context().get_node_id()
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(own, soft=False)
+        return ray.remote(scheduling_strategy=here, **options)(_Reservation).remote()
+
+    def _reserve_for_chief(self) -> dict[str, str]:
+        """The environment that gives it its cards."""
+        if not self._plan.worker.gpus:
+            return _NO_CARD
+        reservation = self._reserve(_options(self._plan.worker, cpus=1))
+        try:
+            cards = self._ray.get(reservation.cards.remote(), timeout=_RESERVING_SECONDS)
+        except self._ray.exceptions.RayError:
+            print("warning: this node has no free GPU for the script's chief, which uses the CPU", file=sys.stderr)
+            self._ray.kill(reservation)
+            return _NO_CARD
+        self._reservations.append(reservation)
+        return {gpus.VARIABLE: cards}
 
     def start(self, order: Order, log_file: Path, life: int) -> Running:
         ray, options = self._ray, _options(self._plan.resources(order), cpus=int(order.role == "worker"))
+        cards = self._chief_cards if order.attached else {} if options["num_gpus"] else _NO_CARD
+        order = order._replace(sharing=self._sharing, environment=(order.environment or {}) | cards)
+        if order.attached:
+            return node.start(order, log_file)
         # The launcher replaces what is lost, so that one bound covers every kind of failure.
         task = ray.remote(node.run).options(name=order.name, max_retries=0, scheduling_strategy="SPREAD", **options)
-        reference = task.remote(order._replace(sharing=self._sharing))
+        reference = task.remote(order)
         return EngineTask(lambda: ray.get(reference), lambda: ray.cancel(reference, force=True), log_file)
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import random
 import runpy
-import signal
 import sys
 import traceback
 from pathlib import Path
@@ -14,10 +13,9 @@ import numpy as np
 
 import idl
 from psserver.client.channel import Channel, Target
-from psserver.config import commands, script
+from psserver.config import commands, gpus, script
 from psserver.config.job import number
 from psserver.errors import PSError
-from psserver.launch import gpus
 
 
 def main() -> int:
@@ -25,6 +23,7 @@ def main() -> int:
     commands.add_spec_flags(parser)
     add = parser.add_argument
     add("--index", type=number(int, 0))
+    add("--name")
     add("--device", default="auto")
     add("--seed", type=int, default=0)
     add("--connect-timeout", type=float, default=60)
@@ -33,8 +32,7 @@ def main() -> int:
     add("--stops", action="store_true", help="as the chief, end the ps after the script; no launcher does it")
     args = parser.parse_args()
     commands.end_with_launcher()
-    for signum in commands.ending_signals():  # so that it says goodbye, and its leases move at once
-        signal.signal(signum, signal.default_int_handler)
+    commands.interrupt_on_signals()  # so that it says goodbye, and its leases move at once
     status = commands.run("psctl", lambda: _place(args)) or _run(args.script, args.argument)
     if not status and args.stops and not commands.index_from_flags(args, "worker"):
         with (
@@ -47,7 +45,8 @@ def main() -> int:
 
 def _place(args: argparse.Namespace) -> None:
     spec, index = commands.spec_from_flags(args), commands.index_from_flags(args, "worker") or 0
-    script.Placement(str(spec.ps[0]), index, args.connect_timeout, spec.token_file, spec.tls_ca).publish()
+    name = args.name or f"worker-{index}"
+    script.Placement(str(spec.ps[0]), index, args.connect_timeout, spec.token_file, spec.tls_ca, name).publish()
     os.environ |= gpus.environment_for(args.device, index)
     if index:  # the chief's output is the script's own, so only the others' logs say what is chosen
         commands.log_to_output()
@@ -64,8 +63,8 @@ def _run(path: str, arguments: list[str]) -> int:
         if stop.code in (None, 0):
             return 0
         print(f"exit status {stop.code}" if isinstance(stop.code, int) else stop.code, file=sys.stderr)
-    except KeyboardInterrupt:
-        return 1
+    except KeyboardInterrupt as interrupt:
+        return commands.status_after(interrupt)
     except BaseException as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != path:

@@ -13,12 +13,16 @@ from pathlib import Path
 from psserver.config import addresses
 from psserver.config.commands import ERROR_MARK
 from psserver.errors import InputError, PSError, first_line
+from psserver.launch import node
 from psserver.launch.cluster import local_folder
 from psserver.launch.engine import LaunchPlan, Running
 from psserver.launch.node import Order
 from psserver.launch.process import Process, python
 
 _POLL_SECONDS = 0.5
+_OLDEST = (20, 11)  # which brought --overlap and --whole
+# The job's own request, which every step would repeat. Steps that overlap are then all given a node's first card.
+_GPU_REQUEST = re.compile(r"SLURM_(GPUS(_PER_\w+)?|GPU_BIND|GRES|TRES_(BIND|PER_TASK)|NTASKS_PER_GPU)")
 
 
 def in_allocation() -> bool:
@@ -34,6 +38,22 @@ def _ask(*command: str) -> str:
     return result.stdout
 
 
+def _check_version() -> None:
+    found = re.search(r"(\d+)\.(\d+)", _ask("srun", "--version"))
+    if found and (int(found[1]), int(found[2])) < _OLDEST:
+        raise InputError(f"--engine slurm needs Slurm {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {found[0]}")
+
+
+def _gpus_held() -> dict[str, int]:
+    """By node."""
+    job = _ask("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    return {
+        name: sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)\(", gres)))
+        for names, gres in re.findall(r"\sNodes=(\S+) .*GRES=(\S+)", job)
+        for name in _ask("scontrol", "show", "hostnames", names).split()
+    }
+
+
 def slots(nodes: list[str], tasks_per_node: str, count: int) -> list[str]:
     """The node of each of `count` daemons: spread as far as the allocation allows, with neighbours side by side."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks_per_node)
@@ -44,10 +64,13 @@ def slots(nodes: list[str], tasks_per_node: str, count: int) -> list[str]:
 
 
 class Slurm:
-    remote = True
+    remote, has_files = True, False
 
     def __init__(self, plan: LaunchPlan) -> None:
-        self._plan = plan
+        _check_version()
+        self._plan, self._gpus = plan, _gpus_held()
+        for name in list(filter(_GPU_REQUEST.fullmatch, os.environ)):
+            del os.environ[name]
         self._nodes = _ask("scontrol", "show", "hostnames").split()
         self._workers = slots(self._nodes, os.environ.get("SLURM_TASKS_PER_NODE", ""), plan.workers)
         # A node's name need not be a host name, and a machine's own name may be mapped to loopback.
@@ -58,6 +81,11 @@ class Slurm:
     def start(self, order: Order, log_file: Path, life: int) -> Running:
         first = self._nodes.index(self._workers[order.index]) if order.role == "worker" else order.index
         place = self._nodes[(first + life) % len(self._nodes)]  # the last one may be down
+        order = order._replace(sharing=max(1, self._workers.count(place)))
+        if order.role == "worker" and self._plan.device == "auto":
+            order = order._replace(card=self._workers[: order.index].count(self._nodes[first]))
+        if order.attached:
+            return node.start(order, log_file)
         srun = [
             "srun",
             "--quiet",
@@ -69,7 +97,7 @@ class Slurm:
             "--export=ALL",
         ]
         srun += ["--cpu-bind=none", "--whole", f"--job-name={order.name}"]
-        order = order._replace(sharing=max(1, self._workers.count(place)))
+        srun += [f"--gres=gpu:{self._gpus[place]}"] if self._gpus.get(place) else []
         # The order holds the token, which a command line or Slurm's record of the environment would show.
         return Process([*srun, *python("psserver.launch.node")], {}, log_file, first_line=json.dumps(order))
 
@@ -87,6 +115,7 @@ def submit(plan: LaunchPlan, options: str, arguments: list[str]) -> None:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot submit a job that logs to {log_file}: {first_line(error)}") from None
     _ask("sbatch", "--version")
+    _check_version()
     script = "exec " + shlex.join(python("psserver.cli.main", *arguments))
     output = str(log_file).replace("%", "%%")
     command = [

@@ -14,7 +14,7 @@ from psserver.launch.task import EngineTask
 
 
 class Spark:
-    remote = True
+    remote, has_files = True, False
 
     def __init__(self, plan: LaunchPlan, session: Any = None, master: str | None = None) -> None:
         try:
@@ -40,6 +40,8 @@ class Spark:
             raise InputError(f"Spark has too few cores for {plan.servers - 1} more shards and a worker")
 
     def start(self, order: Order, log_file: Path, life: int) -> Running:
+        if order.attached:
+            return node.start(order._replace(sharing=self._sharing), log_file)
         context, group = self._context, f"psserver-{order.name}-{secrets.token_hex(4)}"
 
         def result() -> Outcome:

@@ -1,5 +1,6 @@
 """Tables, sizes and times as people read them."""
 
+import sys
 from collections.abc import Sequence
 
 
@@ -31,3 +32,8 @@ def duration(seconds: float) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1}f}"
+
+
+def say(line: str) -> None:
+    """Beside a script's own output."""
+    print(line, file=sys.stderr, flush=True)

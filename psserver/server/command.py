@@ -73,6 +73,8 @@ def _serve(args: argparse.Namespace) -> None:
     if shards > 1 and policy.tls is not None and spec.tls_ca is None:
         raise InputError("shards call each other, so with --tls-cert each needs --tls-ca too")
     host = args.bind.strip("[]") if args.bind else address.host
+    if not args.bind and args.cluster_spec is None and (credentials.token or args.insecure):
+        host = addresses.wildcard_for(host)
     sock = listener.bind(Address(host, address.port))
     check_exposure(sock.getsockname()[0], credentials.token, insecure=args.insecure)
     _allow_descriptors(2 * args.max_connections + 256)

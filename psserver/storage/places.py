@@ -16,7 +16,9 @@ from typing import IO
 
 from psserver.storage import remote
 
-_PARTIAL, _LOCK = ".partial-", ".lock"
+LOCK = ".lock"
+
+_PARTIAL = ".partial-"
 _WHOLE_PUTS = {"s3", "gs", "gcs", "abfs"}  # an object appears only once all of it is there, and renaming copies
 _RENEW_SECONDS, _ABANDONED_SECONDS = 2.0, 8.0
 
@@ -32,7 +34,7 @@ class LocalPlace:
 
     def claim(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self._path / _LOCK).open("a")
+        self._lock = (self._path / LOCK).open("a")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -99,7 +101,7 @@ class RemotePlace:
 
     def _lock_text(self) -> bytes | None:
         with remote.as_os_error(), contextlib.suppress(FileNotFoundError):
-            return bytes(self._store.cat_file(self._at(_LOCK)))
+            return bytes(self._store.cat_file(self._at(LOCK)))
         return None
 
     def claim(self) -> None:
@@ -112,7 +114,7 @@ class RemotePlace:
         with remote.as_os_error():
             if not self._puts_whole:
                 self._store.makedirs(self._root, exist_ok=True)
-            self._store.pipe_file(self._at(_LOCK), self._holder)
+            self._store.pipe_file(self._at(LOCK), self._holder)
         threading.Thread(target=self._keep_renewing, name="psserver-lock", daemon=True).start()
         for name in self.names():
             if name.startswith(_PARTIAL):
@@ -123,7 +125,7 @@ class RemotePlace:
             self._check_held()
             if not self._released.is_set():
                 with remote.as_os_error():
-                    self._store.pipe_file(self._at(_LOCK), self._holder + secrets.token_hex(8).encode())
+                    self._store.pipe_file(self._at(LOCK), self._holder + secrets.token_hex(8).encode())
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(_RENEW_SECONDS):
@@ -139,7 +141,7 @@ class RemotePlace:
         with self._turn, contextlib.suppress(OSError):
             if self._holder:
                 self._check_held()
-                self.remove(_LOCK)
+                self.remove(LOCK)
 
     def names(self) -> list[str]:
         with remote.as_os_error():

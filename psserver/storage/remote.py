@@ -5,6 +5,7 @@ import glob
 import re
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +14,8 @@ from psserver.errors import InputError, PSError, first_line
 
 _PASSWORD = re.compile(r"[^/]*//[^/@]*:[^/@]*@")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "hdfs": "pyarrow", "http": "aiohttp", "https": "aiohttp", "gs": "gcsfs"}
+_AT_ONCE = 32  # files on their way
+_SILENCE_SECONDS = 120
 
 
 def is_url(name: str | None) -> bool:
@@ -31,11 +34,20 @@ def open_store(url: str) -> tuple[Any, str]:
         raise InputError(f"{url}: fsspec knows no store called {scheme}")
     with _reading(url):
         try:
-            store, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+            options = _web_options() if scheme in ("http", "https") else {}
+            store, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
         except ImportError as error:
             remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else first_line(error)
             raise InputError(f"{scheme}:// needs a driver: {remedy}") from None
     return store, path.rstrip("/")
+
+
+def _web_options() -> dict[str, Any]:
+    """Left alone, aiohttp ends any download after five minutes, and ignores the proxy's variables."""
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+    return {"client_kwargs": {"timeout": timeout, "trust_env": True}}
 
 
 @contextlib.contextmanager
@@ -70,11 +82,12 @@ def local_copy(source: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="psserver-") as temporary:
         with _reading(source):
             below, found = _listing(store, path, web=source.startswith("http"))
-            for name, relative in found.items():
+            for relative in found.values():
                 if ".." in Path(relative).parts:
                     raise InputError(f"{source} holds the name {relative!r}, which leads out of it")
                 Path(temporary, relative).parent.mkdir(parents=True, exist_ok=True)
-                store.get_file(name, str(Path(temporary, relative)))
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                list(pool.map(lambda name: store.get_file(name, str(Path(temporary, found[name]))), found))
         try:
             yield str(Path(temporary, below))
         except InputError as error:

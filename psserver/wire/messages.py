@@ -127,8 +127,9 @@ class Reader:
         return body
 
     def _struct(self, cls: Any, depth: int) -> Any:
+        """An argument that is empty but may not be counts as absent: that is how Go's clients send nil."""
         fields, required = _fields(cls)
-        result, unpack = cls(), self._frames.unpack
+        result, unpack, before = cls(), self._frames.unpack, self._values_left
         while kind := unpack(_I8)[0]:
             self._count(1)
             field = fields.get(unpack(_I16)[0])
@@ -140,6 +141,8 @@ class Reader:
                 self._land(result)
             else:
                 setattr(result, field.name, self._value(field.kind, field.detail, depth))
+        if required and depth == 2 and self._values_left == before:
+            return None
         for name in required:
             if getattr(result, name) is None:
                 raise PSError(f"{cls.__name__}.{name} is required")

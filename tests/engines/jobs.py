@@ -31,6 +31,28 @@ def stack(shape, classes):
     hidden = [layers.Conv2D(32, 3, activation="relu"), layers.Flatten(), layers.Dense(128, "relu")]
     return [Input(shape), layers.Rescaling(1 / 16), *hidden, layers.Dense(classes, "softmax")]
 """
+SCRIPT = """
+import os, pathlib, sys
+import keras, numpy as np
+from psserver.keras import fit, is_chief
+
+pathlib.Path(sys.argv[1], f"{is_chief()}.card").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+x = np.random.normal(size=(640, 3))
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, use_bias=False)])
+model.compile(keras.optimizers.SGD(0.1), "mse")
+fit(model, x, x @ [1, 2, 3], epochs=8, verbose=0)
+print("weights", model.get_weights()[0].ravel().round(1))
+"""
+
+
+def cards_of_a_script(daemons, folder, *launcher):
+    """Trains one on two workers, and gives the GPUs that they were given."""
+    (folder / "train.py").write_text(SCRIPT)
+    job = daemons.start(*launcher, "--out=out", "train.py", folder)
+    assert job.wait() == 0, job.output
+    assert "weights [1. 2. 3.]" in job.output
+    assert json.loads((folder / "out" / "summary.json").read_text())["samples_applied"] == 8 * 640
+    return sorted(path.read_text() for path in folder.glob("*.card"))
 
 
 def own_model(folder):

@@ -12,8 +12,13 @@ pytestmark = pytest.mark.engines
 HEAD = "127.0.0.2:6379"
 
 
-@pytest.fixture
-def two_nodes(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield from _two_nodes(tmp_path_factory.mktemp("home"), monkeypatch)
+
+
+def _two_nodes(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata services
     for name, value in {
         "HOME": str(tmp_path),
@@ -23,13 +28,19 @@ def two_nodes(tmp_path, monkeypatch):
         "RAY_AUTH_TOKEN": secrets.token_hex(),
     }.items():
         monkeypatch.setenv(name, value)
-    start = command("ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000")
+    start = command("ray", "start", "--block", "--num-cpus=2", "--object-store-memory=100000000")
     with tempfile.TemporaryDirectory() as short:  # a socket's path is limited to about 100 characters
-        head = ("--head", "--node-ip-address=127.0.0.2", "--include-dashboard=false", f"--temp-dir={short}")
+        head = (
+            "--head",
+            "--num-gpus=2",
+            "--node-ip-address=127.0.0.2",
+            "--include-dashboard=false",
+            f"--temp-dir={short}",
+        )
         with jobs.service(*start, *head), jobs.service(*start, f"--address={HEAD}", "--node-ip-address=127.0.0.3"):
             until(
                 lambda: (
-                    "/2.0 CPU"
+                    "/4.0 CPU"
                     in subprocess.run(
                         command("ray", "status", f"--address={HEAD}"), capture_output=True, text=True
                     ).stdout
@@ -40,13 +51,19 @@ def two_nodes(tmp_path, monkeypatch):
 
 def test_job_on_two_nodes_survives_the_loss_of_a_ray_worker(two_nodes, daemons, tmp_path):
     flags = (*jobs.own_model(tmp_path), "--servers", 2, "--heartbeat-timeout", 3, "--out", "out")
-    resources = ("--worker-cpus", 1, "--worker-memory", 500, "--ps-memory", 100)
+    resources = ("--worker-cpus", 2, "--worker-memory", 500, "--ps-memory", 100, "--ps-gpus", 5)
     launcher = daemons.start("psctl", "run", "--engine", "ray", "--engine-address", HEAD, *resources, *flags)
     address, (victim, survivor) = jobs.training_workers(launcher, tmp_path / "out")
     names = jobs.name_of(victim), jobs.name_of(survivor)
     assert victim.parent().parent() != survivor.parent().parent()  # their raylets
+    assert {worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in (victim, survivor)} == {"-1"}
     victim.parent().kill()
     victim.kill()
     jobs.assert_done(launcher, tmp_path / "out", address, names[1])
     assert f"{names[0]} failed" in launcher.output
     assert "holding" in (tmp_path / "out" / "logs" / "ps-1.log").read_text()
+
+
+def test_script_trains_and_each_worker_on_a_node_has_its_own_gpu(two_nodes, daemons, tmp_path):
+    flags = ("--engine=ray", f"--engine-address={HEAD}", "--worker-gpus=1")
+    assert jobs.cards_of_a_script(daemons, tmp_path, "psctl", "run", *flags) == ["0", "1"]

@@ -1,5 +1,6 @@
 import os
 import socket
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
@@ -29,7 +30,10 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.2 Port=17001 CPUs=1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.3 Port=17002 CPUs=1
+NodeName=g1 NodeHostname={host} NodeAddr=127.0.0.4 Port=17003 CPUs=2 Gres=gpu:2
+GresTypes=gpu
 PartitionName=all Nodes=n[1-2] Default=YES State=UP
+PartitionName=gpu Nodes=g1 State=UP
 """
 
 
@@ -38,13 +42,16 @@ def ask(*command):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _two_nodes():
+def _nodes():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         home = Path(folder)
         home.chmod(0o755)
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=socket.gethostname().partition(".")[0]))
+        for card in range(2):
+            os.mknod(home / f"card{card}", stat.S_IFCHR, os.makedev(1, 3 + 2 * card))  # null and zero
+        (home / "gres.conf").write_text(f"NodeName=g1 Name=gpu File={home}/card[0-1]\n")
         patch.setenv("SLURM_CONF", str(home / "slurm.conf"))
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
         with jobs.service("munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files):
@@ -53,8 +60,9 @@ def _two_nodes():
                 jobs.service("slurmctld", "-D"),
                 jobs.service("slurmd", "-D", "-Nn1"),
                 jobs.service("slurmd", "-D", "-Nn2"),
+                jobs.service("slurmd", "-D", "-Ng1"),
             ):
-                until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "2 idle", "two idle nodes")
+                until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "3 idle", "idle nodes")
                 yield
 
 
@@ -65,6 +73,11 @@ def test_submitted_job_trains_on_both_nodes(daemons, tmp_path):
     jobs.assert_done(launcher, tmp_path / "out", address, "worker-1")
     assert "test accuracy" in launcher.output.splitlines()[-1]
     assert until(lambda: not ask("squeue", "-h"))
+
+
+def test_script_trains_and_each_worker_on_a_node_has_its_own_gpu(daemons, tmp_path):
+    flags = ("--engine=slurm", "--worker-gpus=1", "--slurm-options=--partition gpu")
+    assert jobs.cards_of_a_script(daemons, tmp_path, "psctl", "run", *flags) == ["0", "1"]
 
 
 def test_failure_on_a_node_is_passed_on(tmp_path):

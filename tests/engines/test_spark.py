@@ -1,9 +1,12 @@
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from psserver import spark
+from psserver.errors import InputError
 from tests.engines import jobs
 
 pytestmark = pytest.mark.engines
@@ -36,3 +39,19 @@ def test_dataframe_example_gives_back_a_trained_model(daemons):
     script = daemons.start("spark-submit", *TWO_EXECUTORS, EXAMPLES / "spark_dataframe.py")
     assert script.wait() == 0, script.output
     assert float(re.search(r"^accuracy (\S+)", script.output, re.MULTILINE)[1]) > 0.9
+
+
+def test_script_trains(daemons, tmp_path):
+    flags = ("--engine=spark", "--engine-address=local[2]")
+    assert len(jobs.cards_of_a_script(daemons, tmp_path, "psctl", "run", *flags)) == 2
+
+
+def test_dynamic_allocation_is_refused_before_anything_starts():
+    class Frame:
+        columns = ("features", "label")
+        sparkSession = SimpleNamespace(
+            sparkContext=SimpleNamespace(getConf=lambda: {"spark.dynamicAllocation.enabled": "true"})
+        )
+
+    with pytest.raises(InputError, match="dynamicAllocation"):
+        spark.fit(Frame(), None)

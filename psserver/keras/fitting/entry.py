@@ -10,7 +10,7 @@ import keras
 import idl
 from psserver.client.channel import Target
 from psserver.client.fits import Copy
-from psserver.config import script
+from psserver.config import gpus, script
 from psserver.config.spec import Address, ClusterSpec, Source
 from psserver.keras.fitting.call import Call
 
@@ -49,7 +49,7 @@ def copy_for(cluster: Source | None) -> Copy:
     if (placed := script.placement()) is not None and cluster is None:
         spec = ClusterSpec.load(placed.spec)
         spec = dataclasses.replace(spec, token_file=placed.token_file or spec.token_file)
-        target, name = Target.of(spec, placed.patience, tls_ca=placed.tls_ca), f"worker-{placed.number}"
+        target, name = Target.of(spec, placed.patience, tls_ca=placed.tls_ca), placed.name
         part = idl.Part.HELPER if placed.number else idl.Part.CHIEF
     else:
         assert cluster is not None
@@ -57,6 +57,7 @@ def copy_for(cluster: Source | None) -> Copy:
     if (copy := _copies.pop(target.address, None)) is None:
         Copy.await_ps(target)
         target = dataclasses.replace(target, patience=_PATIENCE_SECONDS, silence=_SILENCE_SECONDS)
+        gpus.warn_if_unused(device(), keras.backend.backend())
         copy = Copy(target, part, name, device())
     _copies[target.address] = copy
     return copy

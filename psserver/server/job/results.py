@@ -18,6 +18,7 @@ from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.pools import Pool
 from psserver.storage.places import Place
+from psserver.tensors.layout import Version
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Results:
         self.folder = place.name
         self._events = EventFile(lifecycle.coordinator.version.step)
         self._scores: dict[str, float | None] = {}
+        self._exported: Version | None = None
         if evaluation is not None:  # a plain store has no TensorFlow to write events with
             monitor.on_point = evaluation.on_scores = self._events.add
 
@@ -66,9 +68,16 @@ class Results:
         if monitor.timeline is not None:
             self._write("timeline.json", monitor.timeline.as_json())
 
-    def write_all(self) -> None:
+    def write_model(self) -> None:
+        """With a first summary, which lacks only the workers' last stopwatches."""
         assert self._evaluation is not None
-        self._scores = self._evaluation.final()
+        if (version := self._lifecycle.coordinator.version) != self._exported:
+            self._scores = self._evaluation.final()
+            self._write_summary()
+            self._exported = version
+
+    def write_rest(self) -> None:
+        self.write_model()  # after an early stop, uploads were still on their way
         self.write_so_far()
         document = self._write_summary()
         self.log_stopwatches()

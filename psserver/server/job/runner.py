@@ -76,18 +76,31 @@ class Runner:
 
     def _finish_when_done(self) -> PSError | None:
         """Returning ends the ps."""
-        lifecycle, name = self._lifecycle, self._results.folder
+        lifecycle = self._lifecycle
         lifecycle.all_applied.wait()
         # Before workers hear of the end, or a crash now would leave work and nobody to do it.
         while not self._checkpoints.save() and not self._role.holds_all and not lifecycle.closed:
             gevent.sleep(1)  # a shard may be lost, and with it the last steps
+        # Likewise the model: once the workers have ended, a scheduler may delete the ps.
+        if failure := self._write(self._results.write_model):
+            return failure
         lifecycle.finished.set()
         self._await_goodbyes()
+        if failure := self._write(self._results.write_rest):
+            return failure
+        lifecycle.exported.set()
+        if not self._exit_when_done:
+            log.info("still serving; psctl stop ends this ps")
+            Event().wait()
+        return None
+
+    def _write(self, results: Callable[[], None]) -> PSError | None:
+        lifecycle, name = self._lifecycle, self._results.folder
         while True:
             try:
                 self._checkpoints.save()
-                self._results.write_all()
-                break
+                results()
+                return None
             except (OSError, PSError) as error:
                 if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
                     return error
@@ -95,8 +108,3 @@ class Runner:
                 log.warning("warning: no results written to %s: %s; trying again", name, first_line(error))
                 if self._signalled.wait(_EXPORT_RETRY_SECONDS) or lifecycle.stopping.is_set():
                     return PSError(f"cannot write the results to {name}: {first_line(error)}")
-        lifecycle.exported.set()
-        if not self._exit_when_done:
-            log.info("still serving; psctl stop ends this ps")
-            Event().wait()
-        return None

@@ -121,7 +121,10 @@ class StoreService(ConnectionCalls):
         state, trainers, fit = self._lifecycle.state, self._coordinator.trainers, self._store.fit
         if fit is not None and not fit.is_open(epoch):
             state = idl.JobState.FINISHED
-        wanted, plan = wanted if state == idl.JobState.TRAINING else 0, None
+        wanted, plan = (
+            wanted if state == idl.JobState.TRAINING and not self._lifecycle.all_applied.is_set() else 0,
+            None,
+        )
         with self._stopwatch.measure("data"):
             if self._store.rounds is None:
                 leases = self._coordinator.claim(member, wanted)

@@ -49,3 +49,9 @@ def test_empty_variable_describes_nothing():
 def test_broken_description_names_the_variable_and_the_cause(variables, cause):
     with pytest.raises(InputError, match=rf"\$TF_CONFIG.*{cause}"):
         environment.assignment(variables)
+
+
+def test_second_ps_among_dynamic_workers_is_refused():
+    config = {"sparseCluster": {"worker": {}, "ps": ["ps-1:2222"]}, "task": {"type": "ps", "index": 1}}
+    with pytest.raises(InputError, match="one ps and workers alone"):
+        environment.assignment({"TF_CONFIG": json.dumps(config)})

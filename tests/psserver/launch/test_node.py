@@ -1,5 +1,6 @@
 import pytest
 
+from psserver.errors import InputError
 from psserver.launch import node, slurm
 
 
@@ -34,3 +35,11 @@ def test_outcome_brings_back_the_status_the_cause_and_the_log():
 )
 def test_slurm_steps_spread_over_the_allocation(tasks, count, expected):
     assert "".join(slurm.slots(list("abc"), tasks, count)) == expected
+
+
+def test_slurm_that_is_too_old_is_named(tmp_path, monkeypatch):
+    (tmp_path / "srun").write_text("#!/bin/sh\necho slurm-wlm 19.05.5")
+    (tmp_path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"needs Slurm 20.11 or later, and this is 19.05"):
+        slurm.Slurm(None)

@@ -1,13 +1,19 @@
 """Remote data and folders, against a stand-in for WebHDFS. tests/engines has a real S3 server."""
 
+import http.server
+import threading
+from pathlib import Path
+
+import fsspec
 import numpy as np
 import pytest
 
 from psserver import Client
+from psserver.config.addresses import free_address
 from psserver.config.job import Job
 from psserver.data import load
 from psserver.errors import InputError
-from psserver.storage import places
+from psserver.storage import places, remote
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import KEEP, Folder
 from tests import webhdfs
@@ -74,3 +80,32 @@ def test_lock_that_is_renewed_is_respected_and_one_that_is_not_is_taken_over():
     holder.release()
     assert successor.names() == [".lock"]
     successor.release()
+
+
+def test_files_of_a_folder_are_copied_side_by_side(monkeypatch):
+    store, together = fsspec.filesystem("memory"), threading.Barrier(8, timeout=30)
+    store.pipe({f"/side-by-side/{number}": b"x" for number in range(8)})
+    get_file = type(store).get_file
+    monkeypatch.setattr(type(store), "get_file", lambda *arguments: (together.wait(), get_file(*arguments)))
+    with remote.local_copy("memory://side-by-side") as copy:
+        assert len(list(Path(copy).iterdir())) == 8
+
+
+def test_download_goes_through_the_proxy_and_has_no_end_while_bytes_come(monkeypatch):
+    pytest.importorskip("aiohttp")
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.path.encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        for name, value in {"http_proxy": f"http://127.0.0.1:{proxy.server_port}", "no_proxy": "none"}.items():
+            monkeypatch.setenv(name, value)
+        url = f"http://{free_address()}/rows.csv"
+        with remote.local_copy(url) as copy:
+            assert Path(copy).read_text() == url
+        proxy.shutdown()
+    assert remote.open_store(url)[0].client_kwargs["timeout"].total is None

@@ -1,23 +1,37 @@
 """A machine's NVIDIA cards, found without importing a backend."""
 
+import logging
 import os
 import shutil
 import subprocess
 
 from psserver.errors import InputError
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+log = logging.getLogger(__name__)
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible() -> list[str]:
     """As `CUDA_VISIBLE_DEVICES` names them."""
-    if (named := os.environ.get(_VISIBLE)) is not None:
+    if (named := os.environ.get(VARIABLE)) is not None:
         return [name for name in named.split(",") if name and not name.startswith("-")]
     if shutil.which("nvidia-smi") is None:
         return []
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     found = subprocess.run(query, capture_output=True, text=True, check=False)
     return [] if found.returncode else found.stdout.split()
+
+
+def warn_if_unused(device: str, backend: str) -> None:
+    """A backend that finds no CUDA libraries falls back to the CPU in silence."""
+    if device == "cpu" and visible():
+        build = {"tensorflow": "tensorflow[and-cuda]", "jax": "jax[cuda12]"}.get(backend, backend)
+        log.warning(
+            "warning: this machine has a GPU, but %s cannot use it and trains on the CPU; "
+            "check the driver, and pip install '%s' for its CUDA libraries",
+            *(backend, build),
+        )
 
 
 def environment_for(device: str, index: int) -> dict[str, str]:
@@ -27,5 +41,5 @@ def environment_for(device: str, index: int) -> dict[str, str]:
     if device.startswith("gpu") and number >= len(cards):
         raise InputError(f"--device is {device}, but this machine has {len(cards)} GPU(s)")
     sharing = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    chosen = {_VISIBLE: cards[number]} if cards else {_VISIBLE: "-1"} if device == "cpu" else {}
+    chosen = {VARIABLE: cards[number]} if cards else {VARIABLE: "-1"} if device == "cpu" else {}
     return {name: os.environ.get(name, value) for name, value in sharing.items()} | chosen

@@ -1,0 +1,170 @@
+"""`--hosts`: each daemon is a command over the system's ssh, on hosts that are checked and sent their files first."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from psserver.config import addresses
+from psserver.errors import InputError, PSError
+from psserver.launch import node, parcel
+from psserver.launch.engine import LaunchPlan, Running
+from psserver.launch.node import Order
+from psserver.launch.parcel import Parcel
+from psserver.launch.process import Process
+from psserver.launch.remote_host import LOST, Host
+from psserver.observe import text
+
+_RETRY_SECONDS = 3.0
+_SILENCE_SECONDS = 15.0  # after which a host ends its daemons, since the launcher may be gone behind a cut link
+
+
+class Ssh:
+    remote = has_files = True
+
+    def __init__(self, plan: LaunchPlan, destinations: list[str], python: str | None) -> None:
+        """`self.plan` then has the workers that the hosts have room for."""
+        if shutil.which("ssh") is None:
+            raise InputError("--hosts needs the ssh command on the path")
+        # A script's chief goes first, and is best here, where its files then are.
+        self._hosts = sorted(map(Host, destinations), key=lambda host: not host.is_here)
+        self._remote, self._parcel = [host for host in self._hosts if not host.is_here], Parcel.of(plan)
+        self.host = self._check(plan, python)
+        self._send()
+        self._places = [
+            (host, card)
+            for host in self._hosts
+            for card in (range(host.gpus) if host.gpus and plan.device == "auto" else [None])
+        ]
+        self._sharing = {host: sum(other is host for other, _ in self._places) for host in self._hosts}
+        names = tuple(f"{h.name}-gpu{card}" if self._sharing[h] > 1 else h.name for h, card in self._places)
+        job = plan.job.with_values(workers=len(names))
+        self.plan = dataclasses.replace(plan, job=job, workers=len(names), names=names)
+
+    def _check(self, plan: LaunchPlan, python: str | None) -> str:
+        """An address of this machine that all hosts reach."""
+
+        def problem(host: Host) -> str | None:
+            try:
+                host.check(self._parcel, ports, python)
+            except PSError as error:
+                return str(error)
+            return None
+
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(self._hosts)) as pool:
+            ports = {own: stack.enter_context(_listening(own)).getsockname()[1] for own in self._own_addresses(plan)}
+            failures = dict(zip(self._hosts, pool.map(problem, self._hosts), strict=True))
+        problems = [f"{host.name} {failure}" for host, failure in failures.items() if failure]
+        checked = [host for host in self._hosts if not failures[host]]
+        best = max(ports, key=lambda own: sum(own in host.reaches for host in checked))
+        for host in checked:
+            if best not in host.reaches:
+                remedy = "open this machine's firewall to it, or give --bind an address that it reaches"
+                problems.append(f"{host.name} has no way back to the ps at {best}; {remedy}")
+            if (room := host.shortfall(self._parcel)) is not None:
+                needed, free = map(text.size, room)
+                problems.append(f"{host.name} has no room: the files need {needed}, and {host.mirror} has {free}")
+            for path in host.absent:
+                text.say(
+                    f"warning: {host.name} has no {path}, which the script names; pass it as an argument to send it"
+                )
+        if problems:
+            text.say("\n".join(problems))
+            raise InputError(f"{len(problems)} problem(s) with --hosts; nothing was started")
+        if plan.script and self._remote and parcel.is_too_wide(Path.cwd()):
+            text.say(f"{Path.cwd()} is too wide to send, so hosts get only the script, its imports and its arguments")
+        return best
+
+    def _own_addresses(self, plan: LaunchPlan) -> list[str]:
+        if plan.bind not in (None, *addresses.ANY):
+            return [str(plan.bind).strip("[]")]
+        found = []
+        for host in self._remote:
+            with contextlib.suppress(InputError, UnicodeError):  # ssh will say what is wrong, or knows another way
+                found.append(addresses.own_towards(host.address()))
+        return list(dict.fromkeys(found)) or ["127.0.0.1"]
+
+    def _send(self) -> None:
+        from tqdm import tqdm
+
+        sizes = {host: sum(self._parcel.files[path][0] for path in host.sent) for host in self._remote}
+        total = sum(sizes.values())
+        with (
+            tqdm(desc="copying", total=total, unit="B", unit_scale=True, leave=False, disable=not total or None) as bar,
+            ThreadPoolExecutor(len(self._hosts)) as pool,
+        ):
+            list(pool.map(lambda host: host.send(self._parcel, bar.update), self._remote))
+        for host in (host for host in self._remote if host.sent):
+            text.say(f"copied {len(host.sent):,} file(s), {text.size(sizes[host])}, to {host.name}")
+
+    def start(self, order: Order, log_file: Path, life: int) -> Running:
+        shard = self._hosts[order.index % len(self._hosts)], None
+        host, card = self._places[order.index] if order.role == "worker" else shard
+        order = order._replace(card=card, sharing=self._sharing[host])
+        if host.is_here:
+            return node.start(order, log_file)
+        sources = {flag: host.mirror * value.startswith("/") + value for flag, value in (order.sources or {}).items()}
+        order = order._replace(
+            sources=sources,
+            arguments=[self._parcel.placed(argument, host.mirror) for argument in order.arguments or ()],
+            folder=host.mirror + str(Path.cwd()),
+            silence=_SILENCE_SECONDS,
+        )
+        command = host.command(host.python, "-P", "-m", "psserver.launch.node")
+        # The order holds the token, which a command line would show.
+        options = {"first_line": json.dumps(order), "attached": order.attached}
+        return _Link(order.name, partial(Process, command, {}, log_file, node.warnings_of(order), **options))  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        """Brings back the files that a script's chief wrote."""
+        if not self.plan.script or (chief := self._hosts[0]).is_here:
+            return
+        try:
+            if fetched := chief.fetch([str(Path.cwd()), *self._parcel.roots]):
+                text.say(
+                    f"fetched {len(fetched):,} file(s) that the script wrote on {chief.name}, such as {fetched[0]}"
+                )
+        except PSError as error:
+            text.say(f"warning: the files that the script wrote are still in {chief.mirror}{Path.cwd()} on {error}")
+
+
+def _listening(host: str) -> socket.socket:
+    return socket.create_server(addresses.free_address(host), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+class _Link:
+    """A daemon behind ssh. A host that is lost is tried for as long as the job runs, which costs it no restart."""
+
+    def __init__(self, name: str, start: Callable[[], Process]) -> None:
+        self._name, self._start, self._process = name, start, start()
+        self._retry_at: float | None = None
+        self._quiet_until, self._ending = 0.0, False
+
+    def poll(self, seconds: float = 0) -> int | None:
+        if (status := self._process.poll(seconds)) != LOST or self._ending:
+            return status
+        now = time.monotonic()
+        if self._retry_at is None:
+            if now > self._quiet_until:
+                text.say(f"the link to {self._name} is lost; trying again")
+            self._retry_at, self._quiet_until = now + _RETRY_SECONDS, now + 2 * _SILENCE_SECONDS
+        elif now >= self._retry_at:
+            self._retry_at, self._process = None, self._start()
+        return None
+
+    def cause(self) -> str:
+        return self._process.cause()
+
+    def terminate(self) -> None:
+        """A signal would end only ssh, and lose the last of the log."""
+        self._ending = True
+        self._process.end_input()
+
+    def kill(self) -> None:
+        self._process.kill()

@@ -1,0 +1,115 @@
+"""`--hosts` behind a stand-in for ssh, which runs the command here under another home. tests/engines has real hosts."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from psserver.config.flags import JobFlags
+from psserver.errors import InputError
+from psserver.launch import host
+from psserver.launch.engine import LaunchPlan
+from psserver.launch.mirror import Mirror
+from psserver.launch.parcel import Parcel
+from psserver.launch.ssh import Ssh
+
+SSH = """#!/bin/sh
+[ "$1" = -G ] && exec echo hostname 127.0.0.1
+while [ "$1" != -- ]; do shift; done
+echo "a line from the login script"
+cd {home} && HOME={home} CUDA_VISIBLE_DEVICES=$(test "$2" = twin && echo 3,4) exec sh -c "$3"
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name, text in {
+        "bin/ssh": SSH.format(home=tmp_path / "home"),
+        "home/.profile": "",
+        "project/train.py": "",
+        "project/data/cat/1.jpg": "one",
+        "project/.env": "secret",
+        "project/venv/pyvenv.cfg": "",
+        "project/old/.lock": "",
+        "project/old/checkpoint-1.ckpt": "",
+        "elsewhere/a b;.npy": "rows",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin" / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/usr/bin:/bin")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+def plan(*arguments):
+    return LaunchPlan(JobFlags(out="/nowhere"), 2, script=(str(Path("train.py").absolute()), *arguments))
+
+
+def test_parcel_has_the_project_and_the_arguments_but_no_clutter(project):
+    data = project.parent / "elsewhere" / "a b;.npy"
+    parcel = Parcel.of(plan(f"--data={data}", "--logs", "/", "--rate=3"))
+    assert set(parcel.files) == {str(project / "train.py"), str(project / "data/cat/1.jpg"), str(data)}
+    arguments = [f"--data={data}", f"{project}/new.csv", "/", "data"]
+    assert [parcel.placed(each, "/M") for each in arguments] == [
+        f"--data=/M{data}",
+        f"/M{project}/new.csv",
+        "/",
+        "data",
+    ]
+
+
+def test_model_job_sends_only_its_code_and_data(project):
+    job = JobFlags(model="train.py:build", data="data/*/*.jpg", out="out").anchored(Path())
+    (project / "notes.txt").touch()
+    assert set(Parcel.of(LaunchPlan(job, 2)).files) == {str(project / "train.py"), str(project / "data/cat/1.jpg")}
+
+
+def test_worker_for_each_gpu_and_no_copy_of_what_the_host_has(project, capsys):
+    engine = Ssh(plan(), ["twin", "me@plain"], None)
+    assert (engine.plan.names, engine.plan.job.workers) == (("twin-gpu0", "twin-gpu1", "plain"), 3)
+    assert "copied" not in capsys.readouterr().err
+    pictures = list((project.parent / "home").rglob("1.jpg"))
+    assert [path.resolve() for path in pictures] == [project / "data/cat/1.jpg"] * 2
+
+
+def test_mirror_follows_changes_and_removals_and_keeps_what_a_script_wrote(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def send():
+        parcel, mirror = Parcel.of(plan()), Mirror("key")
+        lacking = list(mirror.lacking(parcel.files))
+        (stream := tmp_path / "stream").write_bytes(b"".join(Path(path).read_bytes() for path in lacking))
+        with stream.open("rb") as source:
+            mirror.update(vars(parcel), [], lacking, source)
+        return sorted(Path(path).name for path in lacking)
+
+    assert (send(), send()) == (["1.jpg", "train.py"], [])
+    there = Path(f"{Mirror('key').root}{project}")
+    (there / "best.keras").write_text("trained")
+    (project / "train.py").write_text("new")
+    shutil.rmtree(project / "data" / "cat")
+    assert send() == ["train.py"]
+    assert sorted(path.name for path in there.rglob("*")) == ["best.keras", "data", "train.py"]
+    assert [path for path, _, _ in Mirror("key").written([str(project)])] == [str(project / "best.keras")]
+
+
+def test_missing_or_other_psserver_is_told_with_the_command_that_installs_it(project, monkeypatch, capsys):
+    with pytest.raises(InputError, match="1 problem"):
+        Ssh(plan(), ["bare"], "/no/python")
+    problem, _, command = capsys.readouterr().err.strip().partition("; install it with: ")
+    assert problem == "bare has no psserver, or an older one"
+    python = project.parent / "bin" / "python3"  # whose venv has a pip that lists what it is given
+    python.write_text("#!/bin/sh\nmkdir -p $3/bin; echo 'ls $3' > $3/bin/pip; chmod +x $3/bin/pip")
+    python.chmod(0o755)
+    listed = subprocess.check_output(command, shell=True, text=True, env=os.environ | {"TMPDIR": str(project)})
+    assert {"setup.cfg", *host.PACKAGES} <= set(listed.split())
+    own = host.version()
+    monkeypatch.setattr(host, "version", lambda: "9.9")
+    with pytest.raises(InputError):
+        Ssh(plan(), ["old"], sys.executable)
+    assert f"old has psserver {own}, and this machine has 9.9; install" in capsys.readouterr().err
