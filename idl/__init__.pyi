@@ -244,6 +244,21 @@ class ShardStatus:
     bytes_down: int
 
 @dataclass(kw_only=True)
+class Problem:
+    kind: str
+    reason: str
+
+@dataclass(kw_only=True)
+class Event:
+    time: float
+    text: str
+
+@dataclass(kw_only=True)
+class Stopped:
+    done: bool
+    failure: str | None = ...
+
+@dataclass(kw_only=True)
 class Status:
     version: Version
     state: int
@@ -260,6 +275,11 @@ class Status:
     staleness: list[int] | None = ...
     scores: dict[str, float] | None = ...
     shards: list[ShardStatus] | None = ...
+    problems: list[Problem] | None = ...
+    events: list[Event] | None = ...
+    epoch: int | None = ...
+    epochs: int | None = ...
+    trainers: int | None = ...
 
 Store: Any
 

@@ -57,6 +57,11 @@ service Shards {
   list<Entry> follow(1: required i32 index, 2: required i64 generation, 3: required i64 played,
                      4: required map<string, store.Totals> traffic, 5: store.Spans spans)
       throws (1: store.Failure failure),
+  // Deposits whose clients seem to have given up. Ps 0 logs a DROP for each, and commits none of them afterwards.
+  void abandon(1: required list<string> keys) throws (1: store.Failure failure),
+  // Under --durable, before a deposit is answered: its bytes, for ps 0's log.
+  void copy_deposit(1: required i32 index, 2: required string key, 3: required store.Upload upload)
+      throws (1: store.Failure failure),
   // Answers once a checkpoint holds every upload so far.
   void checkpoint() throws (1: store.Failure failure),
 }

@@ -259,6 +259,21 @@ struct ShardStatus {
   3: required i64 bytes_down,
 }
 
+struct Problem {
+  1: required string kind,       // checkpoint, log, results, shards or workers
+  2: required string reason,
+}
+
+struct Event {
+  1: required double time,       // seconds since 1970
+  2: required string text,
+}
+
+struct Stopped {
+  1: required bool done,
+  2: optional string failure,    // the last checkpoint or the results are not written
+}
+
 struct Status {
   1: required Version version,
   2: required JobState state,
@@ -275,6 +290,11 @@ struct Status {
   13: optional list<i64> staleness,         // updates that were 0, 1, ... 15, 16 to 31, 32 to 63, ... stale
   14: optional map<string, double> scores,  // of the latest evaluation
   15: optional list<ShardStatus> shards,
+  16: optional list<Problem> problems,      // none in a healthy job
+  17: optional list<Event> events,          // the latest, oldest first
+  18: optional i32 epoch,                   // that is under way, from 1
+  19: optional i32 epochs,
+  20: optional i32 trainers,                // workers that take data now
 }
 
 service Store {
@@ -288,6 +308,8 @@ service Store {
   Description describe() throws (1: Failure failure),
   Status get_global_status() throws (1: Failure failure),
   void stop() throws (1: Failure failure),
+  // Also stops the ps. Call it until it is `done`.
+  Stopped await_stop() throws (1: Failure failure),
   void stage(1: required Piece piece) throws (1: Failure failure),
   Piece fetch() throws (1: Failure failure),
   // True for the first caller, whose values are kept.

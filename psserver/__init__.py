@@ -1,8 +1,22 @@
 """A parameter server for Keras models on a few machines. These names are the whole public API."""
 
-from psserver.client.client import Client
-from psserver.client.predict import PredictClient
-from psserver.config.spec import ClusterSpec
-from psserver.errors import PSError, UploadRefused
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from psserver.client.client import Client
+    from psserver.client.predict import PredictClient
+    from psserver.config.spec import ClusterSpec
+    from psserver.errors import PSError, UploadRefused
 
 __all__ = ["Client", "ClusterSpec", "PSError", "PredictClient", "UploadRefused"]
+
+_HOMES = dict(zip(__all__, ("client.client", "config.spec", "errors", "client.predict", "errors"), strict=True))
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """On first use, so that a command can set up Ctrl-C before NumPy is imported."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'psserver' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"psserver.{_HOMES[name]}"), name)

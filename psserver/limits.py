@@ -1,4 +1,4 @@
-"""Every fixed limit on what a peer may ask for. docs/guarantees.md explains them."""
+"""Every fixed limit on what a peer may ask for, or a file may hold. docs/guarantees.md explains them."""
 
 MIB = 1 << 20
 
@@ -21,6 +21,13 @@ PREDICT_ROWS = 65_536
 PREDICT_BYTES = 256 * MIB
 PREDICT_QUEUE = 64
 EVENT_QUEUE = 4096
+
+SPEC_BYTES = MIB
+SPEC_VALUES = 100_000  # with its aliases expanded
+TOKEN_BYTES = 4096
+LINE_BYTES = 32 * MIB
+UNPACKED_BYTES, UNPACKED_RATIO = 256 * MIB, 200  # a compressed file may pass either, but not both
+SPARSE_FEATURES = 1 << 27
 
 PARK_SECONDS = 1.0
 DEPOSIT_SECONDS = 300.0

@@ -23,6 +23,12 @@ def run(name, *arguments, timeout=PATIENCE, **options):
     return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=timeout, **options)
 
 
+def capped(name, *arguments):
+    """With 2 GiB of memory to write to, and 20 s of CPU."""
+    caps = ["prlimit", f"--data={2 << 30}", "--cpu=20"]
+    return subprocess.run([*caps, *command(name, *arguments)], capture_output=True, text=True, timeout=PATIENCE)
+
+
 def assert_one_line(result, status, *words):
     assert result.returncode == status, result.stderr
     assert len(result.stderr.splitlines()) == 1, result.stderr

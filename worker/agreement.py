@@ -14,7 +14,7 @@ from psserver.storage.remote import is_url
 
 # A worker may set these for itself. The signatures then show whether its model and data are the ps's.
 _OWN = ("model", "data", "test_data", "codec", "prefetch", "blocking")
-_IGNORED = ("out", "checkpoint_every", "workers", "init_from")
+_IGNORED = ("out", "checkpoint_every", "durable", "workers", "init_from")
 
 
 def job_for_worker(flags: JobFlags, spec: JobFlags, ps: Description, *, evaluates: bool = False) -> Job:

@@ -28,16 +28,16 @@ class Machines(NamedTuple):
 
 def rounds(task: Task, machines: Machines) -> dict[str, Any]:
     """With default flags."""
-    return recorded(f"rounds-{machines.name}-{task.name}", lambda: _train(task, machines, "padded", ()))
+    return recorded(f"rounds-{machines.name}-{task.name}", lambda: train(task, machines, "padded", ()))
 
 
 def step_by_step(task: Task, machines: Machines) -> dict[str, Any]:
     """With the best flags that were found for it."""
     flags = ("--codec=topk", "--local-steps=4", f"--learning-rate={task.rate}", "--schedule=cosine")
-    return recorded(f"steps-{machines.name}-{task.name}", lambda: _train(task, machines, "sleeping", flags))
+    return recorded(f"steps-{machines.name}-{task.name}", lambda: train(task, machines, "sleeping", flags))
 
 
-def _train(task: Task, machines: Machines, function: str, flags: Sequence[str]) -> dict[str, Any]:
+def train(task: Task, machines: Machines, function: str, flags: Sequence[str]) -> dict[str, Any]:
     count = len(machines.slowdowns)
     environment = os.environ | ONE_THREAD | IMPORTABLE | {TOKEN_VARIABLE: secrets.token_hex()}
     with star(1 + count, machines.megabits) as (_, hosts), contextlib.ExitStack() as stack:

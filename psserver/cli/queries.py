@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import json
 import time
+from typing import Any
 
+import idl
 from psserver.client.channel import Channel, Target
 from psserver.client.predict import PredictClient
 from psserver.config import commands
@@ -36,19 +38,24 @@ def forecast(args: argparse.Namespace) -> None:
 def stop(args: argparse.Namespace) -> None:
     """Returns once the ps has gone, so that a script may start the next one."""
     with open_channel(args) as channel:
-        channel.call("stop")
+        if channel.call("get_global_status").problems is None:  # a ps of the first release cannot say how it ended
+            channel.call("stop")
+            method, words = "echo", idl.Stopped(done=True)
+        else:
+            method, words = "await_stop", channel.call("await_stop")
         deadline = time.monotonic() + _STOP_SECONDS
-        while _is_alive(channel):
+        while (answer := _ask_once(channel, method)) is not None:
             if time.monotonic() > deadline:
                 raise PSError(f"the ps was told to stop, but still runs after {_STOP_SECONDS:g} s; see its log")
-            time.sleep(0.05)
+            words = words if words.done else answer
+            time.sleep(0.05 * words.done)
+    if words.failure or not words.done:
+        raise PSError(f"the ps has ended, but {words.failure or 'did not say that its last checkpoint is written'}")
     print(json.dumps({"stopped": True}) if args.json else "stopped")
 
 
-def _is_alive(channel: Channel) -> bool:
-    """The ps keeps open connections until its last checkpoint is written."""
-    try:
-        channel.run(lambda connection: connection.call("echo", payload=b""), patience=0)
-    except PSError:
-        return False
-    return True
+def _ask_once(channel: Channel, method: str) -> Any:
+    """None once the ps has gone. It keeps open connections until its last checkpoint is written."""
+    with contextlib.suppress(PSError):
+        return channel.if_connected(lambda connection: connection.call(method))
+    return None

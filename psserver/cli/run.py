@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.25
 _RESOURCES = {"cpus": (COUNT, "N"), "gpus": (number(float, 0), "N"), "memory": (COUNT, "MIB")}
 _SCRIPT_FLAGS = (
     *("workers", "out", "seed", "codec", "momentum", "timeline"),
-    *("heartbeat_timeout", "progress_timeout", "checkpoint_every"),
+    *("heartbeat_timeout", "progress_timeout", "checkpoint_every", "durable"),
 )
 _ENGINES_OF = {
     "engine_address": ("ray", "spark"),
@@ -80,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
         _take_part(args, task)
     for signum in commands.ending_signals():
         signal.signal(signum, signal.default_int_handler)
+    commands.survive_full_disk()
     plan = plan_from(args)
     if args.engine == "slurm" and not slurm.in_allocation():
         slurm.submit(plan, args.slurm_options or "", _with_flag(f"--out={plan.job.out}", plan))

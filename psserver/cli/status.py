@@ -7,6 +7,7 @@ import sys
 import time
 
 from psserver.cli.queries import open_channel
+from psserver.errors import PSError
 from psserver.observe import figures, text
 from psserver.observe.status import Status
 
@@ -26,6 +27,8 @@ def status(args: argparse.Namespace) -> None:
             else:
                 print(status_text(now))
             if not args.watch or now.state not in ("training", "serving"):
+                if now.problems:
+                    raise PSError(f"the job is not healthy: {'; '.join(each['reason'] for each in now.problems)}")
                 return
             # Asking more often than showing, so that the end is seen before a ps that exits has gone.
             due = time.monotonic() + args.watch
@@ -38,7 +41,7 @@ def status_text(now: Status) -> str:
     second: list[str] = []
     for name, value in figures.headline(now.as_json()).items():
         (first if name in _FIRST_LINE else second).append(f"{name} {value}")
-    lines = [", ".join(first), ", ".join(second)]
+    lines = [*(f"PROBLEM: {each['reason']}" for each in now.problems), ", ".join(first), ", ".join(second)]
     if now.workers:
         lines += ["", text.columns(figures.HEADER, figures.rows(now.workers), left=3)]
     if now.shards:

@@ -28,6 +28,20 @@ class Receipt:
     version: Version  # the first that holds the upload
 
 
+class _Download(Future[Snapshot]):
+    """Until its result is taken, the caller's gradients cannot come from it."""
+
+    def __init__(self, on_taken: Callable[[Snapshot], object]) -> None:
+        super().__init__()
+        self._on_taken = [on_taken]
+
+    def result(self, timeout: float | None = None) -> Snapshot:
+        snapshot = super().result(timeout)
+        while self._on_taken:
+            self._on_taken.pop()(snapshot)
+        return snapshot
+
+
 class Client:
     """A session with a ps. Threads may share one; its calls take effect in the order they are made.
 
@@ -50,7 +64,7 @@ class Client:
         self._session = Session(Target.of(spec, timeout, token, tls_ca), codecs.BY_NAME[codec], name)
         self._session.main.run(lambda _: None)
         self._prefetcher = prefetching.Prefetcher(self._session, prefetch)
-        self._base: Version | None = None  # of the last snapshot that the caller was given
+        self._bases: dict[str, Version] = {}  # at which the caller was last given each tensor
 
     def initialize(self, weights: Values, *, tables: Iterable[str] = ()) -> bool:
         """Set the first weights. True for the first caller; later ones must name the same tensors.
@@ -79,13 +93,13 @@ class Client:
             return self._handed_out(self._prefetcher.next())
         download = self._download(keys, rows)
         self._session.drain()
-        return download()
+        return self._handed_out(download())
 
     def non_blocking_download(
         self, keys: Iterable[str] | None = None, *, rows: Values | None = None
     ) -> Future[Snapshot]:
         """The weights as they are once the calls before this one are done."""
-        return self._session.in_background(self._download(keys, rows))
+        return self._session.in_background(self._download(keys, rows), _Download(self._handed_out))
 
     def upload(
         self,
@@ -98,8 +112,8 @@ class Client:
     ) -> Receipt:
         """Send any subset of the tensors, and wait until they are applied.
 
-        `base` is the version that a gradient or delta was computed from; by default, that of the last
-        download. For `kind="parameters"` it is the version that must still be current; by default, any.
+        `base` is the version that a gradient or delta was computed from; by default, that at which the caller
+        last got these tensors. For `kind="parameters"` it is the version that must still be current; by default, any.
         A table that `rows` gives ids for has a row of values for each id.
         """
         outgoing = self._outgoing(values, kind, base, samples, self._ids(rows), copy=False)
@@ -135,7 +149,7 @@ class Client:
         receipt, snapshot = self._session.exchange(outgoing, self._wanted(None, ids))
         if snapshot is None:
             raise _refused(receipt)
-        return self._handed_out(snapshot, ids)
+        return self._handed_out(self._as_asked(snapshot, ids))
 
     def get_global_status(self) -> Status:
         return Status.of(self._session.control.call("get_global_status"))
@@ -156,8 +170,11 @@ class Client:
             raise _refused(receipt)
         return Receipt(Version.of(receipt.version))
 
-    def _handed_out(self, snapshot: Snapshot, ids: Mapping[int, Ids] | None = None) -> Snapshot:
-        self._base = snapshot.version
+    def _handed_out(self, snapshot: Snapshot) -> Snapshot:
+        self._bases = self._bases | dict.fromkeys(snapshot, snapshot.version)
+        return snapshot
+
+    def _as_asked(self, snapshot: Snapshot, ids: Mapping[int, Ids]) -> Snapshot:
         if not ids:
             return snapshot
         layout = self._session.layout
@@ -182,7 +199,7 @@ class Client:
     def _download(self, keys: Iterable[str] | None, rows: Values | None) -> Callable[[], Snapshot]:
         ids = self._ids(rows)
         wanted = self._wanted(keys, ids)
-        return lambda: self._handed_out(self._session.download(wanted), ids)
+        return lambda: self._as_asked(self._session.download(wanted), ids)
 
     def _outgoing(
         self, values: Values, kind: str, base: Version | None, samples: int, ids: Mapping[int, Ids], *, copy: bool
@@ -197,7 +214,8 @@ class Client:
                 sent[position] = ids[position].summed(layout[position], given, repeats=kind != "parameters")
             else:
                 sent[position] = arrays.conform(layout[position], given, copy=copy)
-        default = None if kind == "parameters" else self._base
+        known = [self._bases[name] for name in values if name in self._bases]
+        default = None if kind == "parameters" else min(known, default=max(self._bases.values(), default=None))
         rows = {position: each.distinct for position, each in ids.items()}
         return Outgoing(sent, _KINDS[kind], default if base is None else Version(*base), samples, rows=rows)
 

@@ -25,7 +25,8 @@ class Copy:
         self._calls, self._open = itertools.count(), contextlib.ExitStack()
         self._call: idl.Call
         self._layout: Layout
-        self.job = Description.from_json(session.main.call("describe").job).job
+        description = Description.from_json(session.main.call("describe").job)
+        self.job, self.identity = description.job, description.identity
         if self.job.timeline:
             session.stopwatch.keep_spans()
         self._open.callback(lambda: session.close(self._report(), finish=False))
@@ -33,9 +34,10 @@ class Copy:
         atexit.register(self.close)
 
     @staticmethod
-    def await_ps(target: Target) -> None:
+    def await_ps(target: Target) -> str:
+        """Its job's identity."""
         with contextlib.closing(Channel(target)) as channel:
-            channel.call("describe")
+            return Description.from_json(channel.call("describe").job).identity
 
     def _report(self) -> idl.Report:
         return idl.Report(stopwatch=self.session.stopwatch.timings())

@@ -28,7 +28,7 @@ from psserver.wire.codecs import LOW_BIT
 
 T = TypeVar("T")
 
-_QUEUED = 4  # background calls; one more waits, so a fast producer cannot fill the memory
+_QUEUED = 3  # background calls behind the one that runs; one more waits, so a fast producer cannot fill the memory
 
 
 class Wanted(NamedTuple):
@@ -82,6 +82,7 @@ class Session:
         self._route: _Route | None = None
         self._expected: Layout | None = None
         self._optimizer = Optimizer()
+        self._identity: str | None = None
         self._learning = threading.Lock()
         self._channels: list[Channel] = []
         self.main = self.open_channel()
@@ -117,7 +118,10 @@ class Session:
 
     def _learn(self, description: idl.Description) -> None:
         self._check_job(description)
-        self._optimizer = Description.from_json(description.job).optimizer
+        job = Description.from_json(description.job)
+        if self._identity not in (None, job.identity):
+            raise InputError(f"the ps at {self._target.address} now runs another job, in {job.job.out}")
+        self._identity, self._optimizer = job.identity or None, job.optimizer
         if description.layout is None:
             return
         layout, addresses = Layout.of(description.layout), description.shards or ()
@@ -158,16 +162,26 @@ class Session:
     def _note_thread(self) -> None:
         self._background_thread = threading.current_thread()
 
-    def in_background(self, work: Callable[[], T]) -> Future[T]:
+    def in_background(self, work: Callable[[], T], given: Future[T] | None = None) -> Future[T]:
+        """The result goes to the `given` future, or to a new one."""
+        future = Future[T]() if given is None else given
+
+        def run() -> None:
+            self._room.release()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
         self.main.check_process()
         self._room.acquire()
         with self._queueing:
             try:
-                future = self._last_queued = self._background.submit(work)
+                self._last_queued = self._background.submit(run)
             except RuntimeError:
                 self._room.release()
                 raise PSError("the client is closed") from None
-        future.add_done_callback(lambda _: self._room.release())
         return future
 
     def drain(self) -> None:
@@ -177,8 +191,6 @@ class Session:
             return  # a future's callback, which the queue is itself waiting for
         if (future := self._last_queued) is not None and not future.done():
             wait([future])
-        if future is not None and future.cancelled():
-            wait([self.in_background(lambda: None)])  # those before a cancelled call may still be running
 
     def upload(self, outgoing: Outgoing, *, until_applied: bool = True) -> idl.Receipt:
         method = "upload" if until_applied else "non_blocking_upload"

@@ -1,6 +1,7 @@
 """What the three commands share: the flags that find a ps, logging, and how a failure ends them."""
 
 import argparse
+import contextlib
 import dataclasses
 import io
 import logging
@@ -9,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from psserver import limits
 from psserver.config import environment
@@ -93,11 +94,31 @@ def status_after(interrupt: KeyboardInterrupt) -> int:
 
 def exec_daemon(module: str, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with one of our daemons."""
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     os.execve(sys.executable, [sys.executable, "-P", "-m", module, *arguments], os.environ | _lifeline)
 
 
+class _Lossy(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            raise
+        except OSError:
+            return len(data)
+
+
+def survive_full_disk() -> None:
+    """From now on, what cannot be printed is dropped."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is getattr(sys, f"__{name}__") and stream is not None:
+            raw = io.BufferedWriter(_Lossy(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True))
+
+
 def start_daemon() -> None:
+    survive_full_disk()
     log_to_output()
     end_with_launcher()
 

@@ -27,6 +27,7 @@ class Description:
     threshold: float = 0.5  # above which a single output means the second of two classes
     own_optimizer: str | None = None  # in rounds: the Keras class of the model's own, if `optimizer` cannot describe it
     script: str | None = None  # whose calls of `fit` are the job
+    identity: str = ""  # of the job, through all starts of its ps
 
     def to_json(self) -> str:
         plain = dataclasses.asdict(self)

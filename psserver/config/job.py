@@ -111,6 +111,7 @@ class Job:
     heartbeat_timeout: float = _flag("SECONDS", number(float, 2), "silence that loses a lease (default 10)", 10.0)
     progress_timeout: float = _flag("SECONDS", POSITIVE, "time to upload a lease (default 300)", 300.0)
     checkpoint_every: float = _flag("SECONDS", POSITIVE, "default 60", 60.0)
+    durable: bool = _flag("", boolean, "answer an upload only once it is on the disk, in a log", False)
     out: str | None = _flag("DIR", str, "a folder or URL for checkpoints and results (default: a new folder in runs/)")
 
     @property

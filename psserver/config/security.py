@@ -6,7 +6,8 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from psserver.config.spec import ClusterSpec
+from psserver import limits
+from psserver.config.spec import ClusterSpec, read_at_most
 from psserver.errors import InputError, first_line
 
 TOKEN_VARIABLE = "PSSERVER_TOKEN"
@@ -18,7 +19,9 @@ def find_token(spec: ClusterSpec) -> str | None:
         token = os.environ.get(TOKEN_VARIABLE, "").strip()
         return _checked(token, TOKEN_VARIABLE) if token else None
     try:
-        return _checked(Path(spec.token_file).read_text("utf-8-sig").strip(), spec.token_file)
+        return _checked(
+            read_at_most(Path(spec.token_file), limits.TOKEN_BYTES).decode("utf-8-sig").strip(), spec.token_file
+        )
     except UnicodeDecodeError:
         raise InputError(f"the token file {spec.token_file} is not UTF-8 text") from None
     except OSError as error:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from psserver import limits
 from psserver.config.flags import JobFlags, unknown_key
 from psserver.errors import InputError, first_line
 
@@ -49,7 +50,7 @@ class ClusterSpec:
             if ":" in text and "/" not in text and not os.path.exists(text):  # noqa: PTH110 (never raises)
                 return cls((parse_address(text),))
             path = Path(text).expanduser()
-            return _from_document(_parse(_decode(path.read_bytes())), path.parent)
+            return _from_document(_parse(_decode(read_at_most(path, limits.SPEC_BYTES))), path.parent)
         except OSError as error:
             raise InputError(f"cluster spec {text}: {first_line(error)}; give a file or host:port") from None
         except InputError as error:
@@ -66,11 +67,33 @@ class _Pairs(list[tuple[Any, Any]]):
 class _Loader(yaml.BaseLoader):
     """Keeps every scalar as text: YAML 1.1 would read `off` as false and `010` as 8."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > limits.SPEC_VALUES:
+            raise InputError(f"it has over {limits.SPEC_VALUES:,} values, once its aliases are expanded")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         return _Pairs((self.construct_object(key), self.construct_object(value)) for key, value in node.value)
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in ("", "~", "null") else node.value
+
+
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    if id(node) not in known:
+        children = node if isinstance(node, tuple) else () if isinstance(node.value, str) else node.value
+        known[id(node)] = limits.SPEC_VALUES  # for one that holds itself
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)] + (
+        0 if isinstance(node, tuple) or not isinstance(node.value, str) else len(node.value) // 64
+    )
+
+
+def read_at_most(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        if len(data := file.read(size + 1)) > size:
+            raise OSError(f"it has over {size:,} bytes")
+    return data
 
 
 def _decode(data: bytes) -> str:

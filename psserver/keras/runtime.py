@@ -7,10 +7,13 @@ import importlib
 import logging
 import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
+from psserver.config import commands
 from psserver.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ def start(device: str, index: int = 0, *, in_rounds: bool = False) -> str:
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    with _uncollected(), _without_stderr() if quiet else contextlib.nullcontext():
+    with _uninterrupted(), _uncollected(), _without_stderr() if quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         if backend == "tensorflow":
@@ -84,6 +87,21 @@ def choose_device(config: Any, device: str, index: int) -> str:
     config.set_visible_devices(gpus[number], "GPU")
     config.experimental.set_memory_growth(gpus[number], True)  # so that several workers can share a card
     return f"gpu:{number}"
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect afterwards. In mid-import it would be swallowed, become another error, or abort."""
+    caught: list[int] = []
+    numbers = commands.ending_signals() if threading.current_thread() is threading.main_thread() else []
+    before = {n: signal.signal(n, lambda n, _: caught.append(n)) for n in numbers if callable(signal.getsignal(n))}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if caught:
+        signal.raise_signal(caught[0])
 
 
 @contextlib.contextmanager

@@ -118,10 +118,15 @@ class Cluster:
         """For `psctl status` and the like, from another terminal."""
         self._published = True
         token_file, spec_file = self._folder / "token", self._folder / "cluster.json"
-        token_file.unlink(missing_ok=True)
-        token_file.touch(0o600)
-        token_file.write_text(self.token + "\n")
-        spec_file.write_text(json.dumps({"ps": [str(self.address)], "token_file": token_file.name}) + "\n")
+        try:
+            if not self._token_is_the_users():
+                token_file.unlink(missing_ok=True)
+                token_file.touch(0o600)
+                token_file.write_text(self.token + "\n")
+            spec_file.write_text(json.dumps({"ps": [str(self.address)], "token_file": token_file.name}) + "\n")
+        except OSError as error:
+            self._say(f"warning: {spec_file} is not written: {first_line(error)}")
+            return
         self._say(f"to look inside: psctl status --cluster-spec {spec_file}")
         if self._plan.http_port is not None:
             self._say(f"the token is in {token_file}")
@@ -173,6 +178,7 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         """Workers go first, so that the last checkpoint has all their work. It needs the other shards."""
+        was_running = self._published and self._servers[0].running.poll() is None
         try:
             if self._engine.remote and self._published:
                 with contextlib.suppress(PSError):
@@ -187,6 +193,8 @@ class Cluster:
                     daemon.running.terminate()
                 for daemon in group:
                     daemon.running.poll(max(0, deadline - time.monotonic()))
+            if was_running and (leader := self._servers[0].running).poll() == 1:
+                raise PSError(leader.cause())
         finally:
             self._ps.close()
             for daemon in (*self._workers, *self._servers):

@@ -1,5 +1,6 @@
 """A job's curves in bounded space: as they fill up, every other point goes, and fewer new ones are kept."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ from psserver.storage.schema import SavedHistory
 
 Point = dict[str, Any]
 
-POINTS = 400
+POINTS, EVENTS = 400, 50
 
 
 @dataclass
@@ -34,10 +35,14 @@ class History:
     def __init__(self) -> None:
         self._training, self._evaluations = _Curve(), _Curve()
         self.best: Point | None = None
+        self.events: deque[Point] = deque(maxlen=EVENTS)
 
     def add(self, point: Point) -> bool:
         """Whether it is kept."""
         return self._training.add(point)
+
+    def add_event(self, time: float, text: str) -> None:
+        self.events.append({"time": time, "text": text[:500]})
 
     def add_evaluation(self, point: Point) -> None:
         if (self._evaluations.last or {}).get("step") != point["step"]:
@@ -64,7 +69,7 @@ class History:
 
     def save(self) -> SavedHistory:
         curves = [vars(curve) | {"points": list(curve.points)} for curve in (self._training, self._evaluations)]
-        return {"curves": curves, "best": self.best}
+        return {"curves": curves, "best": self.best, "events": list(self.events)}
 
     @classmethod
     def restore(cls, saved: SavedHistory | None) -> "History":
@@ -72,4 +77,5 @@ class History:
         if saved is not None:
             history._training, history._evaluations = (_Curve(**curve) for curve in saved["curves"])
             history.best = saved["best"]
+            history.events.extend(saved.get("events", ()))
         return history

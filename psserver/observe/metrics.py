@@ -42,6 +42,9 @@ class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status
         yield GaugeMetricFamily("psserver_step", "Step of the newest version", status.version.step)
+        yield GaugeMetricFamily("psserver_healthy", "1 if the job has no problem", status.healthy)
+        kinds = [(problem["kind"], 1) for problem in status.problems]
+        yield _family(GaugeMetricFamily, "problem", "What is wrong now", ["kind"], kinds)
         for field, (name, text) in _GAUGES.items():
             if (value := getattr(status, field)) is not None:
                 yield GaugeMetricFamily(f"psserver_{name}", text, value)

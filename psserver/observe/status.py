@@ -1,6 +1,6 @@
 """What a ps says about its job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import idl
@@ -38,6 +38,12 @@ class Status:
     straggler: str | None
     straggler_cause: str | None
     diagnosis: list[str]
+    healthy: bool = True
+    problems: list[dict[str, str]] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    epoch: int | None = None
+    epochs: int | None = None
+    trainers: int | None = None
 
     @classmethod
     def of(cls, message: idl.Status) -> "Status":
@@ -63,6 +69,12 @@ class Status:
             straggler=found.straggler,
             straggler_cause=found.straggler_cause,
             diagnosis=found.lines,
+            healthy=not message.problems,
+            problems=to_plain(message.problems or []),
+            events=to_plain(message.events or []),
+            epoch=message.epoch,
+            epochs=message.epochs,
+            trainers=message.trainers,
             stopwatch=to_plain(message.stopwatch),
             **_totals(message.totals),
         )

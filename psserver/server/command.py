@@ -8,9 +8,11 @@ import resource
 import socket
 import ssl
 import sys
+from pathlib import Path
 
 import gevent.ssl
 
+from psserver import limits
 from psserver.config import addresses, commands
 from psserver.config.flags import JobFlags
 from psserver.config.job import COUNT, POSITIVE, new_run_folder, number
@@ -20,11 +22,11 @@ from psserver.errors import InputError, first_line
 from psserver.keras import runtime
 from psserver.limits import MIB
 from psserver.server.daemon import FirstPs, follow
-from psserver.server.job import settings
+from psserver.server.job import durability, settings
 from psserver.server.job.preparation import Prepared, prepare
 from psserver.server.options import Options
 from psserver.server.rpc import listener
-from psserver.server.shards.leader import StartAgain
+from psserver.server.shards.sole import StartAgain
 from psserver.storage.folder import Folder
 
 log = logging.getLogger("psserver.server")
@@ -99,11 +101,15 @@ def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, pag
         out, folder, checkpoint = job.out or str(new_run_folder()), None, None
         if job.out is not None:
             folder = claim(out)
-            checkpoint = folder.load()
+            if (checkpoint := folder.load()) is not None:
+                durability.recover(checkpoint, out)
         prepared = prepare(job.over(JobFlags(out=out)), checkpoint, device)
         _announce(prepared)
         # A folder of our own naming is made only once the job is known to be sound.
-        daemon = FirstPs(prepared, folder or claim(out), checkpoint, options)
+        folder = folder or claim(out)
+        if prepared.description.job.durable:
+            durability.check_place(out)
+        daemon = FirstPs(prepared.identified(folder), folder, checkpoint, options)
         del checkpoint  # or the first weights would never be freed
         if page is not None:
             _serve_page(page, daemon, options)
@@ -154,7 +160,20 @@ def _tls(args: argparse.Namespace, authority: str | None) -> ssl.SSLContext | No
         context.load_cert_chain(args.tls_cert, args.tls_key, password="")
     except OSError as error:
         raise InputError(f"cannot load the certificate {args.tls_cert} and its key: {first_line(error)}") from None
+    gevent.spawn(_keep_renewing, context, args.tls_cert, args.tls_key)
     return context
+
+
+def _keep_renewing(context: ssl.SSLContext, certificate: str, key: str | None) -> None:
+    """New connections get a certificate that has replaced the file, once it and its key fit each other."""
+    loaded = None
+    while True:
+        with contextlib.suppress(OSError):
+            if (changed := [Path(name).stat().st_mtime_ns for name in (certificate, key or certificate)]) != loaded:
+                for each in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), context):  # a failure would spoil the one in use
+                    each.load_cert_chain(certificate, key, password="")
+                loaded = changed
+        gevent.sleep(limits.PARK_SECONDS)
 
 
 def _allow_descriptors(count: int) -> None:

@@ -18,10 +18,11 @@ from psserver.config import commands
 from psserver.config.spec import Address
 from psserver.observe.history import History
 from psserver.server.job.checkpoints import Checkpoints
+from psserver.server.job.closing import keep_closing
+from psserver.server.job.durability import Durability
 from psserver.server.job.evaluation import Evaluation
 from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.job.live_model import LiveModel
-from psserver.server.job.merges import keep_merging
 from psserver.server.job.preparation import Prepared
 from psserver.server.job.results import Results
 from psserver.server.job.runner import Runner
@@ -80,21 +81,34 @@ class FirstPs:
         # The clock keeps generations apart even when a ps starts again with no checkpoint.
         generation = max(time.time_ns() // 10**6, saved["generation"] + 1 if saved else 0)
         queue: Queue[events.Event] = Queue(limits.EVENT_QUEUE)
-        coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, log.info)
-        history = History.restore(saved.get("history") if saved else None)
-        monitor = Monitor(coordinator, history, timeline=description.job.timeline)
+        history, durable = History.restore(saved.get("history") if saved else None), description.job.durable
+        coordinator = Coordinator(prepared.rules, generation, time.monotonic, queue.put, lambda text: monitor.say(text))
+        monitor: Monitor = Monitor(coordinator, history, timeline=description.job.timeline)
         store = Store(coordinator, Pool(1).run_sized)
         lifecycle = Lifecycle(store)
-        role = Leader(store, monitor, description, options) if options.shards > 1 else Sole(store, monitor.stopwatch)
+        role = (
+            Leader(store, monitor, description, options)
+            if options.shards > 1
+            else Sole(store, monitor.stopwatch, durable=durable)
+        )
+        durability = Durability(store, folder.name) if durable else None
         forecaster, parking = Forecaster(), Parking(queue.put)
         live = None if model is None else LiveModel(model, role.snapshot)
         evaluation = None if live is None else Evaluation(lifecycle, monitor, live, description.job, folder.place)
-        checkpoints = Checkpoints(role, monitor, prepared, folder)
+        checkpoints = Checkpoints(role, monitor, prepared, folder, durability)
         role.save = checkpoints.save
+        for kind, check in {
+            "checkpoint": checkpoints.problem,
+            "shards": role.problem,
+            "workers": lifecycle.problem,
+        }.items():
+            monitor.health.watch(kind, check)
         self.results = Results(lifecycle, monitor, forecaster, evaluation, description, folder.place)
         self._role, self._options, self._predicts = role, options, model is not None
         self._runner = Runner(role, lifecycle, monitor, checkpoints, self.results)
-        self._store = StoreService(role, lifecycle, monitor, parking, description, options.credentials.token)
+        self._store = StoreService(
+            role, lifecycle, monitor, parking, description, options.credentials.token, durability
+        )
         files = ScriptFiles(folder, role, trusted=options.credentials.token is not None)
         served = files.live_model if description.script else None if live is None else lambda: live
         self._predict = PredictService(queue, forecaster, parking, served, monitor.stopwatch)
@@ -106,15 +120,20 @@ class FirstPs:
         ]
         if evaluation is not None:
             self._loops += [evaluation.take_versions, evaluation.score_versions, self.results.keep_events]
+        if durability is not None:
+            durability.want_checkpoint = checkpoints.demand
+            monitor.health.watch("log", durability.problem)
+            self._loops.append(durability.keep_writing)
         if checkpoint is not None:
             store.restore(checkpoint)
             monitor.note_checkpoint(coordinator.version)
             applied = coordinator.totals.samples_applied
-            log.info("resuming from step %d, with %s samples applied", coordinator.version.step, f"{applied:,}")
+            monitor.say(f"resuming from step {coordinator.version.step}, with {applied:,} samples applied")
+            monitor.script_epochs = dict if store.fit is None else store.fit.epochs
         elif model is not None:
             store.initialize(model.layout, model.weights.read())
-        if store.rounds is not None:
-            self._loops.append(lambda: keep_merging(role, lifecycle, monitor.stopwatch))
+        if store.rounds is not None or (model is None and prepared.rules.gate.gradients > 1):
+            self._loops.append(lambda: keep_closing(role, lifecycle, monitor.stopwatch))
         room = max(options.max_in_flight, blobs.largest_size(store.layout) if store.initialized else 0)
         self._budget = Budget(room, options.policy.stall_timeout / 3)
 

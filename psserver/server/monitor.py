@@ -1,5 +1,6 @@
 """What ps 0 knows of how its job is going: the status, the history and the timeline. It runs on the hub."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,9 +9,12 @@ from typing import Any, NamedTuple
 import idl
 from psserver.observe.history import History, Point
 from psserver.observe.timeline import Timeline
+from psserver.server.health import Health
 from psserver.store.coordinator import Coordinator
 from psserver.tensors.layout import Version
 from psserver.timing import Stopwatch
+
+log = logging.getLogger(__name__)
 
 _LISTED_WORKERS = 2000  # what one status message has room for
 _RECENT_TICKS = 40
@@ -25,11 +29,12 @@ class _Reading(NamedTuple):
 
 class Monitor:
     def __init__(self, coordinator: Coordinator, history: History, *, timeline: bool) -> None:
-        self.history = history
+        self.history, self.health = history, Health(self.say)
         self.stopwatch = Stopwatch(has_step=False)
         self.timeline = Timeline() if timeline else None
         self.shards: list[idl.ShardStatus] = []
         self.checkpointed: Version | None = None
+        self.script_epochs: Callable[[], dict[str, int]] = dict
         self.on_point: Callable[[Point], None] = lambda _: None
         self._coordinator = coordinator
         self._checkpointed_at = self._service_seconds = 0.0
@@ -38,6 +43,15 @@ class Monitor:
         self._traffic_before = (0, 0)
         if timeline:
             self.stopwatch.keep_spans()
+
+    def say(self, text: str) -> None:
+        """In the log, and among the job's events."""
+        log.info("%s", text)
+        self.history.add_event(time.time(), text)
+
+    @property
+    def checkpoint_age(self) -> float | None:
+        return None if self.checkpointed is None else time.monotonic() - self._checkpointed_at
 
     def note_checkpoint(self, version: Version) -> None:
         self.checkpointed, self._checkpointed_at = version, time.monotonic()
@@ -60,6 +74,7 @@ class Monitor:
         if self._step is None:  # the first, which comes after any restore
             self._traffic_before = totals.bytes_up, totals.bytes_down
         moved, self._step = self._step not in (None, coordinator.version.step), coordinator.version.step
+        self.health.problems()
         self.take_spans("ps 0", self.stopwatch.take_spans())
         if moved or self._readings:
             now = _Reading(time.monotonic(), totals.samples_applied, totals.updates_applied, time.process_time())
@@ -84,6 +99,13 @@ class Monitor:
         seconds = self._coordinator.train_seconds
         return self._coordinator.totals.samples_applied / seconds if seconds else 0.0
 
+    def _epochs(self) -> dict[str, int]:
+        if (ledger := self._coordinator.ledger) is None or not (plan := ledger.plan).samples:
+            return {}
+        if plan.batch_size is None:
+            return {"epoch": min(plan.epochs, ledger.applied // plan.samples + 1), "epochs": plan.epochs}
+        return self.script_epochs()
+
     def status(self, state: int) -> idl.Status:
         coordinator, totals = self._coordinator, self._coordinator.totals
         sessions = sorted(coordinator.sessions.values(), key=lambda session: session.active)[-_LISTED_WORKERS:]
@@ -101,10 +123,14 @@ class Monitor:
             samples_total=coordinator.samples_total,
             loss=coordinator.loss,
             checkpoint=self.checkpointed and self.checkpointed.message(),
-            checkpoint_age=None if self.checkpointed is None else time.monotonic() - self._checkpointed_at,
+            checkpoint_age=self.checkpoint_age,
             samples_per_second=self._rate(lately=state in (idl.JobState.SERVING, idl.JobState.TRAINING)),
             service_seconds=self._service_seconds,
             staleness=coordinator.staleness,
             scores=self.history.latest_scores,
             shards=self.shards,
+            problems=self.health.problems(),
+            events=[idl.Event(**event) for event in self.history.events],
+            trainers=coordinator.trainers,
+            **self._epochs(),
         )

@@ -50,6 +50,13 @@ class Checkpoint:
         saved = self.state["coordinator"]
         return saved["cursor"] - sum(stop - start for start, stop in saved["unapplied"])
 
+    def overflowed(self) -> str | None:
+        """The name of a tensor that holds NaN or Inf."""
+        for tensor, array in zip(self.layout, self.weights, strict=True):
+            if array.dtype.kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
+                return tensor.name
+        return None
+
 
 def write(checkpoint: Checkpoint, file: BinaryIO) -> None:
     arrays = [{"dtype": array.dtype.name, "shape": array.shape} for array in checkpoint.arrays]

@@ -1,7 +1,10 @@
 """The checkpoints in a job's folder."""
 
+import contextlib
+import errno
 import logging
 import re
+import secrets
 from pathlib import Path
 
 from psserver.errors import InputError, PSError, first_line
@@ -13,6 +16,7 @@ KEEP = 3
 MODEL = "model.keras"
 TEMPLATE = "untrained.keras"  # of a script's job: the model that its checkpoints' weights belong to
 
+_IDENTITY = ".job"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)\.ckpt")
 
 
@@ -20,6 +24,7 @@ class Folder:
     def __init__(self, name: str) -> None:
         self.name, self.place = name, places.at(name)
         self._damaged: set[str] = set()
+        self._newest: str | None = None
 
     @classmethod
     def claimed(cls, name: str) -> "Folder":
@@ -33,17 +38,43 @@ class Folder:
             raise InputError(f"cannot use {name} for --out: {first_line(error)}") from None
         return folder
 
-    def _checkpoints(self) -> list[tuple[int, str]]:
+    def identity(self) -> str:
+        """For a job that has none in a checkpoint. It is the same if the ps starts again before its first."""
+        with contextlib.suppress(OSError), self.place.reading(_IDENTITY) as path:
+            return path.read_text(errors="replace")[:64]
+        made = secrets.token_hex(8)
+        with contextlib.suppress(OSError), self.place.replacing(_IDENTITY) as path:  # checkpoints warn of a full disk
+            path.write_text(made)
+        return made
+
+    def is_intact(self) -> bool:
+        """Whether the folder and its newest checkpoint are still there."""
+        return self.place.hold() and (self._newest is None or self._newest in self._names())
+
+    def _names(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return self.place.names()
+        return []
+
+    def _checkpoints(self, names: list[str]) -> list[tuple[int, str]]:
         """Newest first, by serial number: steps repeat after a restore."""
-        matches = map(_CHECKPOINT.fullmatch, self.place.names())
+        matches = map(_CHECKPOINT.fullmatch, names)
         return sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
 
     def save(self, state: checkpoint.Checkpoint) -> None:
-        older = self._checkpoints()
+        older = self._checkpoints(self._names())
         name = f"checkpoint-{older[0][0] + 1 if older else 1:08}.ckpt"
-        with self.place.replacing(name) as partial, partial.open("wb") as file:
-            checkpoint.write(state, file)
         good = [name for _, name in older if name not in self._damaged]
+        while True:
+            try:
+                with self.place.replacing(name) as partial, partial.open("wb") as file:
+                    checkpoint.write(state, file)
+                break
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(good) < 2:
+                    raise
+                self.place.remove(good.pop())  # the oldest makes room, and the newest always stays
+        self._newest = name
         for name in [*good[KEEP - 1 :], *self._damaged]:
             self.place.remove(name)
         self._damaged.clear()
@@ -58,12 +89,13 @@ class Folder:
     def load(self) -> checkpoint.Checkpoint | None:
         """The newest good checkpoint; None only if there never was one."""
         try:
-            names = [name for _, name in self._checkpoints()]
+            names = [name for _, name in self._checkpoints(self.place.names())]
         except OSError as error:
             raise InputError(f"cannot read {self.name}: {first_line(error)}") from None
         for name in names:
             try:
-                return self.read(name)
+                found, self._newest = self.read(name), name
+                return found
             except checkpoint.Damaged as error:
                 log.warning("warning: %s/%s is damaged (%s); trying the checkpoint before it", self.name, name, error)
                 self._damaged.add(name)

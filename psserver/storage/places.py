@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+import xxhash
+
 from psserver.storage import remote
 
 LOCK = ".lock"
@@ -31,20 +33,49 @@ class LocalPlace:
     def __init__(self, name: str) -> None:
         self.name, self._path = name, Path(name)
         self._lock: IO[str] | None = None
+        self._name_lock: IO[str] | None = None
 
     def claim(self) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self._path / LOCK).open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Taken from None
+        self._lock_name()
+        self._lock_folder()
         for leftover in self._path.glob(_PARTIAL + "*"):
             leftover.unlink()
 
+    def _lock_name(self) -> None:
+        """A lock on this machine that outlives the folder: one byte, of a file that stays empty."""
+        byte = xxhash.xxh32_intdigest(os.fsencode(self._path.resolve()))
+        try:
+            self._name_lock = Path(tempfile.gettempdir(), f"psserver-folders-{os.getuid()}.lock").open("a")  # noqa: SIM115
+            fcntl.lockf(self._name_lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except BlockingIOError:
+            raise Taken from None
+        except OSError:
+            pass  # the lock in the folder is the one that matters
+
+    def _lock_folder(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        lock = (self._path / LOCK).open("a")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise Taken("another ps-daemon has taken it over") from None
+        with contextlib.suppress(OSError):
+            sync(self._path.resolve().parent)
+        self._lock = lock
+
+    def hold(self) -> bool:
+        """Makes a claimed folder anew if it was deleted. False if it was."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._lock is None or os.path.samestat(os.fstat(self._lock.fileno()), (self._path / LOCK).stat()):
+                return True
+        self._lock_folder()
+        return False
+
     def release(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
+        for lock in filter(None, (self._lock, self._name_lock)):
+            lock.close()
+        self._lock = None
 
     def names(self) -> list[str]:
         return [path.name for path in self._path.iterdir()]
@@ -67,22 +98,33 @@ class LocalPlace:
         """A path to write, which takes the place of `name` once all of it is on the disk."""
         final = self._path / name
         partial = final.with_name(_PARTIAL + final.name)
+        self.hold()
         try:
             final.parent.mkdir(parents=True, exist_ok=True)
             yield partial
-            _sync(partial)
+            sync(partial)
             partial.replace(final)
-            _sync(final.parent)
+            sync(final.parent)
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def file_system(path: Path) -> str | None:
+    """Its type, where the system lists its mounts."""
+    with contextlib.suppress(OSError):
+        device = path.stat().st_dev
+        for fields in map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()):
+            if fields[2] == f"{os.major(device)}:{os.minor(device)}":
+                return fields[fields.index("-") + 1]
+    return None
 
 
 class RemotePlace:
@@ -119,6 +161,10 @@ class RemotePlace:
         for name in self.names():
             if name.startswith(_PARTIAL):
                 self.remove(name)
+
+    def hold(self) -> bool:
+        """Its renewals make the lock anew."""
+        return True
 
     def renew(self) -> None:
         with self._turn:

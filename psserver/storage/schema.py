@@ -1,4 +1,7 @@
-"""Every key of a checkpoint's header. A key may be added as NotRequired; any other change is a new format."""
+"""Every key of a checkpoint's header, and of a record's in the log.
+
+A key may be added as NotRequired; any other change is a new format.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
@@ -33,6 +36,7 @@ class SavedCoordinator(TypedDict):
 class SavedHistory(TypedDict):
     curves: list[Plain]
     best: Plain | None
+    events: NotRequired[list[Plain]]
 
 
 class SavedFit(TypedDict):
@@ -49,6 +53,28 @@ class SavedFit(TypedDict):
     state: str  # the chief's, which the ps does not read
     learning_rates: list[float]
     metrics: list[float]
+
+
+class SavedSlice(TypedDict):
+    sections: list[Plain]
+    rows: list[list[int]]  # each table's position and number of ids
+
+
+class SavedUpload(TypedDict):
+    kind: int
+    samples: int
+    steps: int
+    scale: float
+    weight: float | None  # of a round's delta
+    slices: list[SavedSlice]
+
+
+class SavedStep(TypedDict):
+    action: int  # APPLY, REPLACE or MERGE
+    rate: float
+    uploads: list[SavedUpload]
+    coordinator: SavedCoordinator  # with only the sessions of those uploads
+    fit: NotRequired[SavedFit]
 
 
 class Header(TypedDict):

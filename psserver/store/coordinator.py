@@ -4,7 +4,7 @@ It touches no weights. One thread calls it, and every decision is a function of 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ from psserver.optim.schedule import Schedule
 from psserver.storage.schema import SavedCoordinator
 from psserver.store.gate import Gate, staleness_bucket
 from psserver.store.ledger import UNKNOWN, DataPlan, Ledger, Part
+from psserver.store.quorum import Quorum
 from psserver.store.sessions import ACTIVE, LEFT, LOST, SessionRecord, Sessions, is_worker
 from psserver.store.update import Update
 from psserver.tensors.layout import Array, Version
@@ -78,6 +79,8 @@ class Coordinator:
         self.loss: float | None = None
         self.metrics: Array = np.zeros(0)  # of a script's present epoch, summed over the workers
         self.clock, self._emit, self.log = clock, emit, log
+        self.quorum = Quorum(rules.gate.gradients, rules.heartbeat_timeout, rules.progress_timeout, clock)
+        self.committed: list[SessionRecord] = []  # those behind the newest version
         self._trainers: dict[str, SessionRecord] = {}
         self._open_step: list[Admitted] = []
         self._leases_issued = 0
@@ -224,6 +227,11 @@ class Coordinator:
 
     # Uploads
 
+    def note_part(self, session: SessionRecord) -> None:
+        """It downloads or uploads."""
+        if self.ledger is None and self.rules.gate.gradients > 1:
+            self.quorum.note(session)
+
     def is_retry(self, session: SessionRecord, update: Update) -> bool:
         return update.sequence <= session.sequence
 
@@ -296,11 +304,13 @@ class Coordinator:
 
     @property
     def step_is_full(self) -> bool:
-        """At K gradients, or at fewer when the epoch has no more to give."""
+        """At K gradients, or at fewer when the epoch has no more to give or a plain store's clients have left."""
         if len(self._open_step) >= self.rules.gate.gradients:
             return True
-        if self.ledger is None or not self._open_step:
+        if not self._open_step:
             return False
+        if self.ledger is None:
+            return len(self._open_step) >= self.quorum.size()
         in_step = sum(len(admitted.parts) for admitted in self._open_step)
         return len(self.ledger.open) == in_step and not self.ledger.next_is_in_epoch_of_open()
 
@@ -319,7 +329,7 @@ class Coordinator:
     def _commit(self, version: Version, step: list[Admitted]) -> None:
         self.version, now = version, self.clock()
         self.train_seconds += 0 if self._applied_at is None else now - self._applied_at
-        self._applied_at = now
+        self._applied_at, self.committed = now, [admitted.session for admitted in step]
         for admitted in step:
             session = admitted.session
             if session.sequence == admitted.sequence:
@@ -344,7 +354,7 @@ class Coordinator:
 
     # Checkpoints
 
-    def save(self) -> SavedCoordinator:
+    def save(self, sessions: Iterable[SessionRecord] | None = None) -> SavedCoordinator:
         """The state as of the last commit: gathered and leased data counts as not applied."""
         return {
             "step": self.version.step,
@@ -354,7 +364,7 @@ class Coordinator:
             "train_seconds": self.train_seconds,
             "loss": self.loss,
             "staleness": list(self.staleness),
-            "sessions": [session.save() for session in self.sessions.values()],
+            "sessions": [session.save() for session in (self.sessions.values() if sessions is None else sessions)],
         }
 
     def restore(self, saved: SavedCoordinator) -> None:

@@ -36,6 +36,9 @@ class ExpiringBuffer(Generic[K, T]):
         self._used -= size
         return thing
 
+    def __contains__(self, key: K) -> bool:
+        return key in self._held
+
     def expire(self) -> list[K]:
         now = self._clock()
         keys = [key for key, (_, _, deadline) in self._held.items() if deadline < now]

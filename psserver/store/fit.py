@@ -70,6 +70,9 @@ class Fit:
     def learning_rates(self) -> list[float]:
         return self._saved["learning_rates"]
 
+    def epochs(self) -> dict[str, int]:
+        return {"epoch": self._saved["epoch"] + 1, "epochs": self.beginning.epochs}
+
     def differs_from(self, call: idl.Call) -> str | None:
         return difference(call.signature, self._saved)
 

@@ -31,6 +31,7 @@ class SessionRecord:
     heard_at: float = 0.0
     progress_at: float = 0.0
     missed_deadlines: int = 0
+    connections: int = 0
     readings: deque[Timings] = field(default_factory=lambda: deque([{}], _RECENT_REPORTS))
 
     @property

@@ -19,9 +19,11 @@ from psserver.optim.optimizers import RULES, Optimizer
 from psserver.store.update import Update
 from psserver.tensors import buffers
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
+from psserver.tensors.sharding import Sharding
 
 T = TypeVar("T")
 
+_SCRATCH_BYTES = 1 << 22
 _VALUE = 0  # beside the kinds of upload: the new value of an averaged tensor
 
 
@@ -73,6 +75,16 @@ def state_tensor_positions(layout: Layout, optimizer: Optimizer, *, rounds: bool
     """
     slots = (position for position in layout.trainable for _ in range(RULES[optimizer.name].slots))
     return [*range(len(layout)), *layout.trainable * rounds, *slots]
+
+
+def sliced_state(sharding: Sharding, positions: list[int], state: Sequence[Array], index: int) -> list[Array]:
+    return [sharding.slice(position, array, index).copy() for position, array in zip(positions, state, strict=False)]
+
+
+def joined_state(sharding: Sharding, positions: list[int], states: Sequence[Sequence[Array]]) -> list[Array]:
+    """Every shard's state at one version, as the state of a single ps."""
+    arrays, count = [sharding.joined(p, own) for p, *own in zip(positions, *states, strict=False)], len(sharding.layout)
+    return [*arrays[:count], *(slot.reshape(-1) for slot in arrays[count:])]
 
 
 @dataclass
@@ -129,6 +141,21 @@ class Shard:
     def _make_slots(self) -> None:
         for position in self.weights.layout.trainable:
             self._slots[position] = self._slots[position] or self._optimizer.new_slots(self.weights.arrays[position])
+
+    def check_room(self, update: Update | None = None) -> None:
+        """Raises MemoryError now, while nothing has changed, if this update or closing its step or round might."""
+        layout, slots = self.weights.layout, RULES[self._optimizer.name].slots
+        size = _SCRATCH_BYTES + sum(array.nbytes for array in self._lent.values())
+        size += (slots + 4) * sum(mean.values.nbytes for mean in self._gathered.values() if mean.ids is not None)
+        size += sum(len(each.data) for each in update.encoded) if update else 0
+        if update is not None and update.round is not None:
+            size += layout.nbytes * (not self._held_deltas)
+        elif update is not None and update.kind != idl.Kind.PARAMETERS:
+            size += (slots + 4) * sum(
+                update.arrays[position].nbytes for position in layout.tables & update.arrays.keys()
+            )
+            size += slots * layout.nbytes * (not any(self._slots))
+        np.empty(size, np.uint8)
 
     def gather(self, update: Update) -> None:
         """Add an update to the open step's mean, weighted by its samples."""

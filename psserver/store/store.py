@@ -1,24 +1,27 @@
 """A coordinator and a shard as one store. With several ps, this is ps 0, and it logs each decision for the others.
 
-The caller runs `initialize`, `upload`, `merge` and `checkpoint` one at a time: that is the one writer.
+The caller runs `initialize`, `upload`, `close` and `checkpoint` one at a time: that is the one writer.
 Arithmetic goes through `run`, which may use another thread; decisions stay on the caller's.
 """
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 import idl
 from idl.plain import to_plain
-from psserver.errors import InputError, PSError
+from psserver.errors import InputError, PSError, first_line
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import Header, SavedHistory, SavedJob
 from psserver.store.coordinator import Coordinator
 from psserver.store.fit import Fit
 from psserver.store.journal import Journal
+from psserver.store.recording import Recorder
 from psserver.store.rounds import Rounds
 from psserver.store.sessions import SessionRecord
-from psserver.store.shard import Run, Shard, inline, state_tensor_positions
+from psserver.store.shard import Run, Shard, inline, joined_state, sliced_state, state_tensor_positions
 from psserver.store.update import Update
 from psserver.tensors.layout import Array, Layout
 from psserver.tensors.sharding import Sharding
@@ -28,6 +31,8 @@ class Store:
     def __init__(self, coordinator: Coordinator, run: Run = inline) -> None:
         self.coordinator = coordinator
         self.journal: Journal | None = None  # set before there are weights, where there are several ps
+        self.recorder: Recorder | None = None  # under --durable
+        self.is_spoilt = False  # an update is half applied, so the ps must go back to what its disk has
         self.sharding: Sharding | None = None
         self.shares: dict[int, list[Array]] = {}  # the states that the other shards are to start from
         self.run = run
@@ -67,9 +72,8 @@ class Store:
         def start() -> Shard:
             if sharding is None:
                 return Shard(optimizer, layout, version, state, counts, self.run, rounds=rounds)
-            for index in range(sharding.count):
-                arrays = zip(state_tensor_positions(layout, optimizer, rounds=rounds), state, strict=False)
-                self.shares[index] = [sharding.slice(position, array, index).copy() for position, array in arrays]
+            positions = state_tensor_positions(layout, optimizer, rounds=rounds)
+            self.shares = {index: sliced_state(sharding, positions, state, index) for index in range(sharding.count)}
             return Shard(optimizer, sharding.layouts[0], version, self.shares.pop(0), counts, self.run, rounds=rounds)
 
         self._shard, self.sharding = self.run(start, layout.nbytes), sharding
@@ -78,46 +82,95 @@ class Store:
 
     def upload(self, session: SessionRecord, update: Update, deposit: str = "") -> idl.Receipt:
         """With several ps, `update` is this one's slice, and the others hold theirs under `deposit`."""
-        coordinator, shard = self.coordinator, self.shard
+        coordinator = self.coordinator
+        self._check_whole()
+        coordinator.note_part(session)
         if update.round is not None and self.rounds is None:
             self._log(idl.Action.DROP, deposit)
             raise InputError("the upload is for a round, but this job does not run in rounds")
         if (receipt := coordinator.screen(session, update)) is not None:
             self._log(idl.Action.DROP, deposit)
             return receipt
+        self.shard.check_room(update)
+        with self._changing():
+            self._apply(session, update, deposit)
+        assert session.receipt is not None
+        return session.receipt
+
+    def _apply(self, session: SessionRecord, update: Update, deposit: str) -> None:
+        coordinator, shard = self.coordinator, self.shard
         if update.round is not None and self.rounds is not None:
             weight = self.rounds.admit(session, update)
-            self._log(idl.Action.HOLD, deposit, weight)
+            self._admit(idl.Action.HOLD, update, deposit, weight)
             shard.hold(update, weight)
         elif update.kind == idl.Kind.PARAMETERS:
             if coordinator.step_is_open:
                 self._close_step()  # those gradients were promised a place
             coordinator.admit(session, update)
-            self._log(idl.Action.REPLACE, deposit)
+            self._admit(idl.Action.REPLACE, update, deposit)
             shard.replace(update)
             coordinator.commit(shard.weights.version)
+            self._record(idl.Action.REPLACE)
         else:
             coordinator.admit(session, update)
-            self._log(idl.Action.GATHER, deposit)
+            self._admit(idl.Action.GATHER, update, deposit)
             shard.gather(update)
             if coordinator.step_is_full:
                 self._close_step()
-        assert session.receipt is not None
-        return session.receipt
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.is_spoilt = True
+            cause = f"applying an update failed ({type(error).__name__}: {first_line(error)})"
+            self.coordinator.log(f"warning: {cause}; going back to what is on the disk")
+            raise PSError(f"{cause}, so the ps goes back to what is on its disk", idl.ErrorCode.INTERNAL) from error
+
+    def _check_whole(self) -> None:
+        if self.is_spoilt:
+            raise PSError("it is going back to what is on its disk", idl.ErrorCode.BUSY)
+
+    def due_at(self) -> float:
+        """When `close` has work to do, unless more uploads come."""
+        if self.rounds is not None:
+            return self.rounds.merge_at()
+        return -math.inf if self.coordinator.step_is_full else math.inf
+
+    def close(self) -> None:
+        """Ends the open round, or a sync step whose other clients have left."""
+        self.shard.check_room()
+        with self._changing():
+            if self.rounds is not None:
+                self.merge()
+            elif self.coordinator.step_is_open:
+                self._close_step()
 
     def _close_step(self) -> None:
         rate = self.coordinator.learning_rate
         self._log(idl.Action.APPLY, rate=rate)
         self.shard.apply(rate)
         self.coordinator.commit(self.shard.weights.version)
+        self._record(idl.Action.APPLY, rate)
 
     def merge(self) -> None:
-        """Closes the open round."""
         assert self.rounds is not None
         momentum = self.rounds.close()
         self._log(idl.Action.MERGE, rate=momentum)
         self.shard.merge(momentum)
         self.rounds.commit(self.shard.weights.version)
+        self._record(idl.Action.MERGE, momentum)
+
+    def _admit(self, action: int, update: Update, deposit: str, weight: float | None = None) -> None:
+        self._log(action, deposit, weight or 0.0)
+        if (recorder := self.recorder) is not None:
+            self.run(lambda: recorder.admit(update, weight), sum(len(each.data) for each in update.encoded))
+
+    def _record(self, action: int, rate: float = 0.0) -> None:
+        if self.recorder is not None:
+            books = self.coordinator.save(self.coordinator.committed)
+            self.recorder.commit(action, rate, books, self.fit.save() if self.fit else None)
 
     def _log(self, action: int, deposit: str = "", rate: float = 0.0) -> None:
         if self.journal is not None:
@@ -125,6 +178,7 @@ class Store:
 
     def checkpoint(self, job: SavedJob, history: SavedHistory | None = None) -> Checkpoint:
         """Later uploads cannot change it. With several ps its arrays are this one's, and are to be `joined`."""
+        self._check_whole()
         state = self.header(job, history, self.layout)
         state["counts"] = list(self.shard.counts)
         if self.in_rounds:
@@ -145,12 +199,8 @@ class Store:
         }
 
     def joined(self, states: Sequence[Sequence[Array]]) -> list[Array]:
-        """Every shard's state at one version, as the state of a single ps."""
         assert self.sharding is not None
-        arrays = [
-            self.sharding.joined(p, slices) for p, *slices in zip(self.state_tensor_positions, *states, strict=False)
-        ]
-        return [*arrays[: len(self.layout)], *(slot.reshape(-1) for slot in arrays[len(self.layout) :])]
+        return joined_state(self.sharding, self.state_tensor_positions, states)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """The caller has checked that the checkpoint is of this job."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from psserver import limits
 from psserver.errors import InputError
 from psserver.tensors.layout import Array, Layout, Rows, Version, check_values
 from psserver.wire.codecs.lowbit import Quantised
+
+
+class Encoded(NamedTuple):
+    """An upload, or one shard's slice of it, as it came off the wire."""
+
+    sections: list[idl.Section]
+    data: Array
+    rows: Rows
 
 
 @dataclass
@@ -30,6 +39,7 @@ class Update:
     quantised: dict[int, Quantised] = field(default_factory=dict)  # more of that delta's tensors
     counted: int | None = None  # the samples behind it, where its leases count batches
     metrics: Array | None = None
+    encoded: list[Encoded] = field(default_factory=list)  # under --durable, for each shard
 
     @property
     def nbytes(self) -> int:

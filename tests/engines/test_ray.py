@@ -1,10 +1,9 @@
 import secrets
-import subprocess
 import tempfile
 
 import pytest
 
-from tests.daemons import command, until
+from tests.daemons import command, run, until
 from tests.engines import jobs
 
 pytestmark = pytest.mark.engines
@@ -37,16 +36,15 @@ def _two_nodes(tmp_path, monkeypatch):
             "--include-dashboard=false",
             f"--temp-dir={short}",
         )
-        with jobs.service(*start, *head), jobs.service(*start, f"--address={HEAD}", "--node-ip-address=127.0.0.3"):
-            until(
-                lambda: (
-                    "/4.0 CPU"
-                    in subprocess.run(
-                        command("ray", "status", f"--address={HEAD}"), capture_output=True, text=True
-                    ).stdout
-                )
-            )
-            yield
+        with jobs.service(*start, *head):
+            until(lambda: has_cpus(2))  # nodes that start together may pick the same ports
+            with jobs.service(*start, f"--address={HEAD}", "--node-ip-address=127.0.0.3"):
+                until(lambda: has_cpus(4))
+                yield
+
+
+def has_cpus(count):
+    return f"/{count}.0 CPU" in run("ray", "status", f"--address={HEAD}").stdout
 
 
 def test_job_on_two_nodes_survives_the_loss_of_a_ray_worker(two_nodes, daemons, tmp_path):

@@ -54,8 +54,11 @@ def copy_for(cluster: Source | None) -> Copy:
     else:
         assert cluster is not None
         target, name, part = Target.of(cluster, _FIRST_CONTACT_SECONDS), None, idl.Part.EITHER
-    if (copy := _copies.pop(target.address, None)) is None:
-        Copy.await_ps(target)
+    copy, identity = _copies.pop(target.address, None), Copy.await_ps(target)
+    if copy is not None and cluster is not None and copy.identity != identity:  # a notebook outlives its ps
+        copy.close()
+        copy = None
+    if copy is None:
         target = dataclasses.replace(target, patience=_PATIENCE_SECONDS, silence=_SILENCE_SECONDS)
         gpus.warn_if_unused(device(), keras.backend.backend())
         copy = Copy(target, part, name, device())

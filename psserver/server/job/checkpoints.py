@@ -1,67 +1,114 @@
 """Writes ps 0's checkpoints while training goes on. The writer is held only to copy slots and tables."""
 
-import logging
+import contextlib
 import time
+from pathlib import Path
 
+import gevent
 from gevent.event import Event
 from gevent.lock import Semaphore
 
 from psserver.errors import PSError, first_line
+from psserver.observe import text
 from psserver.server.job import preparation
+from psserver.server.job.durability import Durability
 from psserver.server.job.preparation import Prepared
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.pools import Pool
 from psserver.server.shards.sole import Sole
+from psserver.storage import log as wal
+from psserver.storage import remote
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import Folder
 from psserver.storage.schema import Header, SavedFit
-from psserver.tensors.layout import Array, Layout
-
-log = logging.getLogger(__name__)
+from psserver.tensors.layout import Array, Layout, Version
 
 _CHEAP = 0.1  # of the time
+_LOOK_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 
 
 class Checkpoints:
-    def __init__(self, role: Sole, monitor: Monitor, prepared: Prepared, folder: Folder) -> None:
+    def __init__(
+        self, role: Sole, monitor: Monitor, prepared: Prepared, folder: Folder, durability: Durability | None
+    ) -> None:
+        self.failure: str | None = None  # of the last try
+        self.overflowed = False
         self._role, self._monitor, self._prepared, self._folder = role, monitor, prepared, folder
-        self._disk, self._saving, self._hurried = Pool(1), Semaphore(), Event()
-        self._superseded, self._affordable_at = False, 0.0
+        self._durability, self._disk, self._saving, self._hurried = durability, Pool(1), Semaphore(), Event()
+        self._superseded, self._affordable_at, self._is_local = False, 0.0, not remote.is_url(folder.name)
 
     def keep(self) -> None:
+        every = self._prepared.description.job.checkpoint_every
         while True:
-            hurried = self._hurried.wait(self._prepared.description.job.checkpoint_every)
+            hurried = self._hurried.wait(min(every, _RETRY_SECONDS) if self.failure else every)
             self._hurried.clear()
             began = time.monotonic()
-            self.save(again=hurried)
+            if not self.save(again=hurried):
+                gevent.sleep(min(every, max(_LOOK_SECONDS, time.monotonic() - began)))
             self._affordable_at = began + (time.monotonic() - began) / _CHEAP
+
+    def keep_folder(self) -> None:
+        """If it or its newest checkpoint is deleted, another is written at once."""
+        while True:
+            gevent.sleep(_LOOK_SECONDS)
+            with self._saving:
+                if self._is_local and not self.failure and not self._disk.run(self._is_intact):
+                    self.demand()
+
+    def _is_intact(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self._folder.is_intact()
+        return False
+
+    def demand(self) -> None:
+        self._hurried.set()
 
     def hurry(self) -> None:
         """Has the next one written now, if that is cheap."""
         if time.monotonic() >= self._affordable_at:
-            self._hurried.set()
+            self.demand()
+
+    def problem(self) -> str | None:
+        if self.failure is None:
+            return None
+        age = self._monitor.checkpoint_age
+        return f"{self.failure}; " + ("there is none yet" if age is None else f"the last is {text.duration(age)} old")
 
     def save(self, *, again: bool = False) -> bool:
         """Whether the folder now has the version that was current. `again` is for a change that made no version."""
         store, monitor = self._role.store, self._monitor
         with self._saving:
+            if not store.initialized or self._superseded:
+                return True
             try:
+                intact = self._disk.run(self._folder.is_intact)
                 with self._role.writer:
-                    version = store.coordinator.version
-                    if not store.initialized or self._superseded or (version == monitor.checkpointed and not again):
-                        return True
+                    if (version := store.coordinator.version) == monitor.checkpointed and intact and not again:
+                        return self._succeeded()
                     saved = store.checkpoint(self._prepared.for_checkpoint(), monitor.history.save())
                     whole = self._role.request_state(slots=True)
+                    if self._durability is not None:
+                        self._durability.begin_segment()
                 saved.arrays = whole(saved.arrays)
-                self._disk.run(lambda: self._folder.save(saved))
+                self._disk.run(lambda: self._write(saved, version))
             except (OSError, MemoryError, PSError) as error:
                 return self._failed(error)
             monitor.note_checkpoint(version)
-            return True
+            if self._durability is not None:
+                self._durability.note_checkpoint(version.step)
+            return self._succeeded()
+
+    def _write(self, saved: Checkpoint, version: Version) -> None:
+        self.overflowed = bool(name := saved.overflowed())
+        if self.overflowed:
+            raise PSError(f"tensor {name!r} has overflowed, so the good ones are kept; resume at a lower learning rate")
+        self._folder.save(saved)
+        if self._is_local:
+            wal.cut(Path(self._folder.name), version)
 
     def header(self, layout: Layout, fit: SavedFit) -> Header:
         """For the weights of a script's call, with no data leased."""
-        job = preparation.for_script(self._prepared.given, fit).for_checkpoint()
+        job = preparation.for_script(self._prepared.given, fit, self._prepared.description.identity).for_checkpoint()
         header = self._role.store.header(job, self._monitor.history.save(), layout)
         header["fit"], header["coordinator"]["cursor"], header["coordinator"]["unapplied"] = fit, 0, []
         return header
@@ -75,8 +122,13 @@ class Checkpoints:
             except OSError as error:
                 return self._failed(error)
             self._superseded = True
-            return True
+            return self._succeeded()
+
+    def _succeeded(self) -> bool:
+        self.failure = None
+        return True
 
     def _failed(self, error: Exception) -> bool:
-        log.warning("warning: no checkpoint written to %s: %s", self._folder.name, first_line(error))
+        self.failure = f"no checkpoint written to {self._folder.name}: {first_line(error)}"
+        self._monitor.health.problems()
         return False

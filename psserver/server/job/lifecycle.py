@@ -1,11 +1,13 @@
 """How far a job is, from training to its end, and the waits for that to change. Greenlets only."""
 
 import math
+import time
 
 from gevent.event import Event
 
 import idl
 from psserver.errors import PSError
+from psserver.observe import text
 from psserver.server.rpc.changes import Changes
 from psserver.store.store import Store
 
@@ -15,6 +17,10 @@ class Lifecycle:
         self._store, self.coordinator, self.changes, self.closed = store, store.coordinator, Changes(), False
         self.all_applied, self.finished, self.exported, self.stopping = Event(), Event(), Event(), Event()
         self._milestone, self._milestone_reached = math.inf, Event()
+        self._started_at = time.monotonic()
+        self._moved = -1, self._started_at  # the newest step, and when it was first seen
+        self.last_words: idl.Stopped | None = None
+        self.stoppers: set[object] = set()  # connections that are still to hear them
 
     @property
     def state(self) -> int:
@@ -39,6 +45,25 @@ class Lifecycle:
         """For one greenlet, which is then not woken at every update."""
         self._milestone, self._milestone_reached = count, Event()
         self._milestone_reached.wait()
+
+    def problem(self) -> str | None:
+        """Why a job that has begun is not moving."""
+        coordinator, now = self.coordinator, time.monotonic()
+        rules, step, ledger = coordinator.rules, coordinator.version.step, coordinator.ledger
+        if step != self._moved[0] or ledger is None or ledger.finished:
+            self._moved = step, now
+        if self.state != idl.JobState.TRAINING or self.all_applied.is_set() or ledger is None or not step:
+            return None
+        still = text.duration(now - self._moved[1])
+        if not coordinator.trainers and now - self._started_at > rules.heartbeat_timeout:
+            # Those that come back after a restart are here before they take data again.
+            if not any(
+                each.status.is_worker and each.status.totals.updates_applied for each in coordinator.sessions.active()
+            ):
+                return "the job has stopped moving: it has no worker left"
+        elif now - self._moved[1] > rules.progress_timeout:
+            return f"the job has stopped moving: no update for {still}"
+        return None
 
     def check_open(self) -> None:
         if self.closed:

@@ -15,6 +15,7 @@ from psserver.errors import InputError
 from psserver.keras import runtime
 from psserver.server.job import first_weights, modes, settings
 from psserver.storage.checkpoint import Checkpoint
+from psserver.storage.folder import Folder
 from psserver.storage.schema import SavedFit, SavedJob
 from psserver.store.coordinator import RoundRules, Rules
 from psserver.store.ledger import DataPlan
@@ -32,6 +33,10 @@ class Prepared:
     model: "ServedModel | None"
     architecture: str | None
 
+    def identified(self, folder: Folder) -> "Prepared":
+        identity = self.description.identity or folder.identity()
+        return dataclasses.replace(self, description=dataclasses.replace(self.description, identity=identity))
+
     def for_checkpoint(self) -> SavedJob:
         return {
             "given": self.given.given(),
@@ -48,7 +53,7 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
         if "fit" in checkpoint.state:
             if given.model != NO_MODEL:
                 raise InputError(f"{given.out} holds a job of the script {before.script}; use another --out")
-            return for_script(given, checkpoint.state["fit"])
+            return for_script(given, checkpoint.state["fit"], before.identity)
     job = modes.resolve(given, before.job if before else None)
     if before is not None and (job.model == NO_MODEL) != (before.job.model == NO_MODEL):
         raise _mismatch("model", job, before.job)
@@ -73,13 +78,19 @@ def prepare(given: JobFlags, checkpoint: Checkpoint | None, device: str) -> Prep
     optimizer = settings.choose_optimizer(job, compiled)
     job = settings.complete(job, samples, *((checkpoint.step, checkpoint.samples_applied) if checkpoint else (0, 0)))
     rules = settings.rules(job, optimizer, samples)
-    prepared = Prepared(given, Description(job, optimizer, **facts), rules, model, architecture)
+    prepared = Prepared(
+        given,
+        Description(job, optimizer, **facts, identity=before.identity if before else ""),
+        rules,
+        model,
+        architecture,
+    )
     if checkpoint is not None and before is not None:
         _check_resumable(prepared, before, checkpoint)
     return prepared
 
 
-def for_script(given: JobFlags, fit: SavedFit) -> Prepared:
+def for_script(given: JobFlags, fit: SavedFit, identity: str) -> Prepared:
     """The script has the model, the data and the optimizer, so the ps needs none of them."""
     codec = "auto" if given.codec in (None, "topk") else given.codec
     job, beginning = dataclasses.replace(given.applied_to(Job()), mode="rounds", codec=codec), fit["beginning"]
@@ -89,7 +100,7 @@ def for_script(given: JobFlags, fit: SavedFit) -> Prepared:
     rules = dataclasses.replace(settings.rules(job, optimizer, None), plan=DataPlan(**fit["plan"]), rounds=rounds)
     form = None if shape is None else Form(tuple(shape))
     description = Description(
-        job, optimizer, form=form, own_optimizer=beginning["optimizer"], script=beginning["script"]
+        job, optimizer, form=form, own_optimizer=beginning["optimizer"], script=beginning["script"], identity=identity
     )
     return Prepared(given, description, rules, None, None)
 

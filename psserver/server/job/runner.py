@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import gevent
 from gevent.event import Event
@@ -14,13 +14,12 @@ from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.job.results import Results
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.changes import await_any, raise_failure
-from psserver.server.shards.leader import StartAgain
-from psserver.server.shards.sole import Sole
+from psserver.server.shards.sole import Sole, StartAgain
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_GOODBYE_SECONDS = 15.0
+_GOODBYE_SECONDS, _LAST_WORDS_SECONDS = 15.0, 2.0
 _EXPORT_RETRY_SECONDS = 5.0
 
 
@@ -30,11 +29,13 @@ class Runner:
     ) -> None:
         self._role, self._lifecycle, self._monitor = role, lifecycle, monitor
         self._checkpoints, self._results = checkpoints, results
+        self._unwritten: str | None = None
+        monitor.health.watch("results", lambda: self._unwritten)
 
     def run(self, loops: Sequence[Callable[[], object]], signalled: Event, *, exit_when_done: bool) -> None:
         """Returns when the ps is to end. That is so, too, once any of `loops` returns."""
         lifecycle, self._signalled, self._exit_when_done = self._lifecycle, signalled, exit_when_done
-        own = self._role.run, self._tick, self._checkpoints.keep, self._finish_when_done
+        own = self._role.run, self._tick, self._checkpoints.keep, self._checkpoints.keep_folder, self._finish_when_done
         tasks = [gevent.spawn(loop) for loop in (*own, *loops)]
         await_any(signalled, lifecycle.stopping, *tasks)
         if any(isinstance(task.value, StartAgain) for task in tasks) and not signalled.is_set():
@@ -50,20 +51,36 @@ class Runner:
             self._results.log_stopwatches()
             with contextlib.suppress(OSError):
                 self._results.write_so_far()
-        raise_failure(*(task for task in tasks if not isinstance(task.value, StartAgain)))
-        if not saved:
-            raise PSError(f"the last checkpoint could not be written to {self._results.folder}")
+        with self._telling_the_end():
+            raise_failure(*(task for task in tasks if not isinstance(task.value, StartAgain)))
+            if not saved:
+                raise PSError(f"the last checkpoint failed: {self._checkpoints.problem()}")
         if not lifecycle.exported.is_set() and self._role.store.initialized:
             log.info(
                 "stopped at step %d; --out %s resumes it", lifecycle.coordinator.version.step, self._results.folder
             )
 
-    def _tick(self) -> None:
-        while True:
+    @contextlib.contextmanager
+    def _telling_the_end(self) -> Iterator[None]:
+        """To `psctl stop`, which must not take a failure for success."""
+        lifecycle, words = self._lifecycle, idl.Stopped(done=True)
+        try:
+            yield
+        except Exception as error:
+            words.failure = first_line(error)
+            raise
+        finally:
+            lifecycle.last_words = words
+            lifecycle.changes.announce()
+            lifecycle.changes.wait_until(lambda: not lifecycle.stoppers, _LAST_WORDS_SECONDS)
+
+    def _tick(self) -> StartAgain:
+        while not self._role.store.is_spoilt:
             self._lifecycle.coordinator.expire()
             self._lifecycle.notify()
             self._monitor.tick()
             gevent.sleep(_TICK_SECONDS)
+        return StartAgain()
 
     def _await_goodbyes(self) -> None:
         """Workers should hear of the end from the ps, not by finding it gone, and they leave their stopwatches."""
@@ -79,7 +96,11 @@ class Runner:
         lifecycle = self._lifecycle
         lifecycle.all_applied.wait()
         # Before workers hear of the end, or a crash now would leave work and nobody to do it.
-        while not self._checkpoints.save() and not self._role.holds_all and not lifecycle.closed:
+        while not self._checkpoints.save() and not lifecycle.closed:
+            if self._checkpoints.overflowed:
+                return PSError(f"the job has no result: {self._checkpoints.problem()}")
+            if self._role.holds_all:
+                break
             gevent.sleep(1)  # a shard may be lost, and with it the last steps
         # Likewise the model: once the workers have ended, a scheduler may delete the ps.
         if failure := self._write(self._results.write_model):
@@ -100,11 +121,12 @@ class Runner:
             try:
                 self._checkpoints.save()
                 results()
+                self._unwritten = None
                 return None
             except (OSError, PSError) as error:
                 if isinstance(error, PSError) and error.code != idl.ErrorCode.BUSY:
                     return error
                 # The result may exist only in this process, so a full disk is waited out.
-                log.warning("warning: no results written to %s: %s; trying again", name, first_line(error))
+                self._unwritten = f"no results written to {name}: {first_line(error)}; trying again"
                 if self._signalled.wait(_EXPORT_RETRY_SECONDS) or lifecycle.stopping.is_set():
                     return PSError(f"cannot write the results to {name}: {first_line(error)}")

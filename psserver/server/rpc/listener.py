@@ -27,6 +27,7 @@ from psserver.wire import frames, messages
 log = logging.getLogger(__name__)
 
 _OPEN_TO_ALL = ("Store:challenge", "Store:authenticate")
+_URGENT = (*_OPEN_TO_ALL, "Store:get_global_status", "Store:stop", "Store:await_stop")  # served beyond the limit
 _LINGER_SECONDS = 2.0
 
 
@@ -111,7 +112,7 @@ class Listener:
                     sock = self._policy.tls.wrap_socket(sock, server_side=True)
                 stream = frames.Frames(sock, tls=self._policy.tls is not None)
                 while True:
-                    if peer.trusted and not crowded:
+                    if peer.trusted and (peer.stops or not crowded):
                         unproven.cancel()
                     sock.settimeout(stall if peer.in_transit else None)
                     stream.wait()
@@ -149,7 +150,7 @@ class Listener:
         return refusal is None
 
     def _refusal(self, name: str, size: int, limit: int, peer: Peer, crowded: bool) -> PSError | None:
-        if crowded:
+        if crowded and name not in _URGENT:
             count = self._policy.max_connections
             return PSError(f"it has {count} connections, its --max-connections", idl.ErrorCode.BUSY)
         if not peer.trusted and name not in _OPEN_TO_ALL:

@@ -26,6 +26,8 @@ class Peer:
         self.outgoing: deque[idl.Piece] = deque()
         self.after_last_piece: Callable[[], None] | None = None
         self.accounts: tuple[idl.Totals, ...] = ()  # whose traffic this is, once a session has joined
+        self.on_close: Callable[[], None] = lambda: None
+        self.closed = self.stops = False  # one that `stops` the ps is waiting to hear how that went
         self._budget, self._largest_blob = budget, largest_blob
         self._reserved = 0
 
@@ -53,6 +55,8 @@ class Peer:
         self.after_last_piece = None
 
     def close(self) -> None:
+        self.closed = True
+        self.on_close()
         self.assembly.discard()
         self.drop_outgoing()
         self._release()

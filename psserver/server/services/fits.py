@@ -18,8 +18,7 @@ from psserver.server.job.results import Results
 from psserver.server.job.script import ScriptFiles
 from psserver.server.rpc.peer import Peer
 from psserver.server.services.store import first_weights
-from psserver.server.shards.leader import StartAgain
-from psserver.server.shards.sole import Sole
+from psserver.server.shards.sole import Sole, StartAgain
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import SavedFit
 from psserver.store import fit
@@ -158,7 +157,9 @@ class FitsService:
                 self._results.add_scores(decision.epoch, scores)
             current.decide(decision)
             if current.phase == idl.Phase.OVER:
-                while not self._checkpoints.save(again=True) and not self._lifecycle.closed:
+                while not (
+                    self._checkpoints.save(again=True) or self._checkpoints.overflowed or self._lifecycle.closed
+                ):
                     gevent.sleep(1)
                 self._results.write_for_script()
             else:

@@ -56,9 +56,15 @@ def _respond(request: dict[str, Any], results: Results, token: str | None) -> Re
     path = request["PATH_INFO"]
     if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
         return "405 Method Not Allowed", _TEXT, b"this port is read-only\n"
-    if path == "/healthz":  # for probes, which hold no secrets; it tells nothing that the open port does not
-        return "200 OK", _TEXT, b"ok\n"
-    if token is not None and not hmac.compare_digest(_offered(request), token.encode(errors="surrogateescape")):
+    trusted = token is None or hmac.compare_digest(_offered(request), token.encode(errors="surrogateescape"))
+    if path == "/healthz":  # for probes, which hold no secrets, and so get no paths or names
+        lines = [f"{p.kind}: {p.reason}\n" if trusted else f"{p.kind}\n" for p in results.status().problems or ()]
+        return (
+            ("503 Service Unavailable", _TEXT, "".join(lines).encode(errors="replace"))
+            if lines
+            else ("200 OK", _TEXT, b"ok\n")
+        )
+    if not trusted:
         return "401 Unauthorized", _TEXT, b"give the job's token as the password, or as a bearer token\n"
     if path == "/metrics":
         return "200 OK", metrics.CONTENT_TYPE, metrics.render(Status.of(results.status()))

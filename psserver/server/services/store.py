@@ -6,6 +6,7 @@ from functools import partial
 import idl
 from psserver.config.description import Description
 from psserver.errors import InputError
+from psserver.server.job.durability import Durability
 from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.connection_calls import ConnectionCalls
@@ -38,16 +39,21 @@ class StoreService(ConnectionCalls):
         parking: Parking,
         description: Description,
         token: str | None,
+        durability: Durability | None,
     ) -> None:
         super().__init__(token)
         self._role, self._lifecycle, self._monitor, self._parking = role, lifecycle, monitor, parking
         self._store, self._coordinator, self._stopwatch = role.store, lifecycle.coordinator, monitor.stopwatch
-        self._description = description
+        self._description, self._durability = description, durability
 
     def _mark_alive(self, peer: Peer, session: str) -> SessionRecord:
         member = self._coordinator.mark_alive(session)
         peer.accounts = (self._coordinator.totals, member.status.totals)
         return member
+
+    def _await_durable(self, version: idl.Version) -> None:
+        if self._durability is not None:
+            self._durability.await_safe(version)
 
     # Without a session
 
@@ -60,11 +66,27 @@ class StoreService(ConnectionCalls):
     def stop(self, peer: Peer) -> None:
         peer.after_last_piece = self._lifecycle.stopping.set  # once the caller has its answer
 
+    def await_stop(self, peer: Peer) -> idl.Stopped:
+        lifecycle, peer.stops = self._lifecycle, True
+
+        def forget() -> None:
+            lifecycle.stoppers.discard(peer)
+            lifecycle.changes.announce()
+
+        lifecycle.stoppers.add(peer)
+        peer.on_close = forget
+        lifecycle.stopping.set()
+        lifecycle.changes.wait_until(lambda: lifecycle.last_words)
+        peer.after_last_piece = forget if lifecycle.last_words else None
+        return lifecycle.last_words or idl.Stopped(done=False)
+
     def initialize(self, peer: Peer, layout: list[idl.Tensor], blob: idl.Blob) -> bool:
         tensors, arrays = first_weights(peer, layout, blob, self._store.run)
         with self._role.writer:
             self._lifecycle.check_open()
-            return self._store.initialize(tensors, arrays)
+            is_first = self._store.initialize(tensors, arrays)
+        self._await_durable(self._coordinator.version.message())
+        return is_first
 
     # Membership and leases
 
@@ -72,7 +94,13 @@ class StoreService(ConnectionCalls):
         self.join_as(peer, session, name, device, None)
 
     def join_as(self, peer: Peer, session: str, name: str, device: str, is_worker: bool | None) -> None:
-        self._coordinator.join(session, name, device, is_worker)
+        member = self._coordinator.join(session, name, device, is_worker)
+
+        def disconnect() -> None:
+            member.connections -= 1
+
+        peer.on_close()
+        peer.on_close, member.connections = disconnect, member.connections + 1
         self._mark_alive(peer, session)
 
     def heartbeat(self, peer: Peer, session: str, report: idl.Report | None, spans: idl.Spans | None) -> int:
@@ -144,9 +172,13 @@ class StoreService(ConnectionCalls):
         with self._role.writer:
             self._stopwatch.stop("wait", mark)
             self._lifecycle.check_open()
+            self._role.confirm(upload)
             with self._stopwatch.measure("apply"):
                 receipt = self._store.upload(member, update, upload.deposit or "")
+        del update
         self._lifecycle.notify()
+        if receipt.outcome == idl.Outcome.APPLIED:
+            self._await_durable(receipt.version)
         grant = self._grant(member, upload.want_leases) if upload.want_leases else None
         return idl.Receipt(outcome=receipt.outcome, version=receipt.version, reason=receipt.reason, grant=grant)
 
@@ -159,9 +191,11 @@ class StoreService(ConnectionCalls):
         self._lifecycle.changes.wait_until(
             lambda: member.receipt is None or member.receipt.outcome != idl.Outcome.GATHERED
         )
-        if member.receipt is None:
+        if (receipt := member.receipt) is None:
             raise InputError("this session has made no upload")
-        return member.receipt
+        if receipt.outcome == idl.Outcome.APPLIED:
+            self._await_durable(receipt.version)
+        return receipt
 
     def exchange(self, peer: Peer, session: str, upload: idl.Upload, download: idl.Download) -> idl.Exchanged:
         check_download(self._store.layout, download)  # a failure after the upload would hide its receipt
@@ -172,7 +206,7 @@ class StoreService(ConnectionCalls):
     # Downloads
 
     def download(self, peer: Peer, session: str, download: idl.Download) -> idl.Weights:
-        self._mark_alive(peer, session)
+        self._coordinator.note_part(self._mark_alive(peer, session))
         check_download(self._store.layout, download)
         return self._role.send(peer, download)
 

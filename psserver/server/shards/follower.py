@@ -9,6 +9,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from gevent.lock import Semaphore
@@ -29,9 +30,10 @@ from psserver.server.shards.pending import PendingSlices
 from psserver.server.shards.transfers import Transfers
 from psserver.store import journal
 from psserver.store.shard import Shard, state_tensor_positions
+from psserver.store.update import Encoded
 from psserver.tensors.layout import Array, Layout, Version
 from psserver.tensors.sharding import Sharding
-from psserver.wire import blobs
+from psserver.wire import blobs, pieces, rows
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +43,18 @@ _PATIENCE_SECONDS, _SILENCE_SECONDS = 900.0, 30.0
 _REPORT_SECONDS = 0.5
 
 
+def _abandon(keys: list[str], connection: Connection) -> None:
+    connection.call("abandon", keys=keys)
+
+
 class Follower(ConnectionCalls):
     def __init__(self, leader: Address, options: Options) -> None:
         super().__init__(options.credentials.token)
         self._options = options
         self._target = Target(leader, options.credentials, _PATIENCE_SECONDS, _SILENCE_SECONDS)
         self._channel = Channel(self._target)
-        self._calls, self._arithmetic = Pool(2), Pool(1)
+        self._copy_channel = Channel(self._target)
+        self._calls, self._arithmetic, self._copying = Pool(2), Pool(1), Pool(1)
         self._stopwatch = timing.Stopwatch(has_step=False)
         self._budget = Budget(options.max_in_flight, options.policy.stall_timeout / 3)
         self._pending: PendingSlices | None = None
@@ -80,7 +87,21 @@ class Follower(ConnectionCalls):
     def deposit(self, peer: Peer, session: str, key: str, upload: idl.Upload) -> int:
         if self._leaving:  # so that the last checkpoint holds every upload that was acknowledged
             raise PSError(f"ps {self._options.index} is shutting down", idl.ErrorCode.BUSY)
-        return self._attached(peer, session).deposit(peer, key, upload)
+        pending = self._attached(peer, session)
+        for encoded in pending.deposit(peer, session, key, upload).encoded:
+            self._copy_for_log(key, encoded)
+        return pending.generation
+
+    def _copy_for_log(self, key: str, encoded: Encoded) -> None:
+        *staged, last = pieces.split([encoded.data.data])
+        upload = idl.Upload(
+            sequence=1, blob=idl.Blob(sections=encoded.sections, piece=last), rows=rows.pack(encoded.rows)
+        )
+        call = {"index": self._options.index, "key": key, "upload": upload}
+        try:
+            self._copying.run(lambda: self._copy_channel.run(lambda c: c.call("copy_deposit", staged, **call), 0))
+        except Unreachable as error:
+            raise PSError(str(error), idl.ErrorCode.BUSY) from None
 
     def collect(self, peer: Peer, session: str, generation: int, ticket: int) -> idl.Collected:
         return self._attached(peer, session).collect(peer, generation, ticket)
@@ -139,9 +160,8 @@ class Follower(ConnectionCalls):
             self._stopwatch.keep_spans()
         self._largest_blob = max(blobs.largest_size(layout), limits.FRAME_BYTES)
         self._budget.capacity = max(options.max_in_flight, data.nbytes + self._largest_blob)
-        transfers = Transfers(lambda: shard, Semaphore(), self._stopwatch)
-        # Longer than ps 0 keeps its own slice, which is what allows a commit.
-        self._pending = PendingSlices(version.generation, transfers, options.max_in_flight, 3 * limits.DEPOSIT_SECONDS)
+        transfers = Transfers(lambda: shard, Semaphore(), self._stopwatch, keeps_bytes=description.job.durable)
+        self._pending = PendingSlices(version.generation, transfers, options.max_in_flight)
         log.info("holding %s bytes of the weights, from step %d", f"{layout.nbytes:,}", version.step)
         return shard, self._pending
 
@@ -153,7 +173,8 @@ class Follower(ConnectionCalls):
             if time.monotonic() >= report_due or any(entry.action == idl.Action.SEND_STATE for entry in entries):
                 call |= {"traffic": self._take_traffic(), "spans": self._stopwatch.take_spans()}
                 report_due = time.monotonic() + _REPORT_SECONDS
-                pending.expire()
+                if keys := pending.expire():
+                    self._call(partial(_abandon, keys))
             entries = self._call(lambda connection, call=call: connection.call("follow", **call))  # type: ignore[misc]
             for entry in entries:
                 if entry.action == idl.Action.STOP:

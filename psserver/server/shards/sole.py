@@ -18,14 +18,18 @@ from psserver.timing import Stopwatch
 DEPOSIT_RULE = "an upload names a deposit if, and only if, the job has several ps; see shards.thrift"
 
 
+class StartAgain(Exception):
+    """The ps must start from what its disk has, as when a shard has lost its share."""
+
+
 class Sole:
     elsewhere = "this ps has no other shards; give every ps the same spec"
     holds_all = True
 
-    def __init__(self, store: Store, stopwatch: Stopwatch) -> None:
+    def __init__(self, store: Store, stopwatch: Stopwatch, *, durable: bool) -> None:
         self.store, self.writer = store, Semaphore()  # whoever holds `writer` may change the store
         self.save: Callable[[], bool] = lambda: False  # writes a checkpoint
-        self._transfers = Transfers(lambda: store.shard, self.writer, stopwatch)
+        self._transfers = Transfers(lambda: store.shard, self.writer, stopwatch, keeps_bytes=durable)
         self._copy: Snapshot | None = None
 
     @property
@@ -43,6 +47,12 @@ class Sole:
         if upload.deposit is not None:
             raise InputError(DEPOSIT_RULE)
         return self._transfers.receive(peer, upload)
+
+    def confirm(self, upload: idl.Upload) -> None:
+        """Call it holding the writer, just before the upload is applied."""
+
+    def problem(self) -> str | None:
+        return None
 
     def send(self, peer: Peer, request: idl.Download) -> idl.Weights:
         return self._transfers.send(peer, request)

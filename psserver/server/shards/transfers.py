@@ -14,7 +14,7 @@ from psserver.server.rpc.peer import Peer
 from psserver.server.rpc.pools import INLINE_PASS_BYTES, Pool
 from psserver.server.shards import downloads
 from psserver.store.shard import Shard, Snapshot
-from psserver.store.update import Update
+from psserver.store.update import Encoded, Update
 from psserver.tensors.layout import Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
@@ -36,8 +36,10 @@ class Reply(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, shard: Callable[[], Shard], writer: Semaphore, stopwatch: Stopwatch) -> None:
-        self._shard, self._writer, self._stopwatch = shard, writer, stopwatch
+    def __init__(
+        self, shard: Callable[[], Shard], writer: Semaphore, stopwatch: Stopwatch, *, keeps_bytes: bool
+    ) -> None:
+        self._shard, self._writer, self._stopwatch, self._keeps_bytes = shard, writer, stopwatch, keeps_bytes
         self._encoders = {codec: (Semaphore(), downloads.encoder_for(codec)) for codec in CODECS}
         self._encoders[idl.Codec.INT2] = self._encoders[idl.Codec.INT4]  # one view, so a job can change between them
 
@@ -60,7 +62,9 @@ class Transfers:
                 arrays, quantised = blobs.decode_lazily(layout, sections, data)
                 return dataclasses.replace(Update.checked(upload, arrays, layout, ids), quantised=quantised)
 
-        return _pool.run(decode, inline=small)
+        update = _pool.run(decode, inline=small)
+        update.encoded = [Encoded(sections, data, ids)] if self._keeps_bytes else []
+        return update
 
     def send(self, peer: Peer, request: idl.Download) -> idl.Weights:
         layout = self._shard().weights.layout

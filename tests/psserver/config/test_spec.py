@@ -3,6 +3,7 @@ import pytest
 from psserver import ClusterSpec, PSError
 from psserver.config.flags import JobFlags
 from psserver.config.spec import Address
+from tests.daemons import assert_one_line, capped
 
 PLAIN = '{"ps": ["127.0.0.1:9090"], "worker": ["127.0.0.1:9091"]}'
 
@@ -77,3 +78,21 @@ def test_bad_spec_names_its_fault(tmp_path, content, cause):
 def test_missing_file_is_named():
     with pytest.raises(PSError, match=r"cluster.json: no such file"):
         ClusterSpec.load("cluster.json")
+
+
+ALIASES = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "cause"),
+    [
+        (ALIASES + "ps: [*a60]", (), "once its aliases are expanded"),
+        ("ps: &loop [*loop]", (), "once its aliases are expanded"),
+        ("", ("--cluster-spec=/dev/zero",), "it has over 1,048,576 bytes"),
+        ("ps: [127.0.0.1:1]", ("--token-file=/dev/zero",), "it has over 4,096 bytes"),
+    ],
+    ids=["aliases", "circle", "endless spec", "endless token"],
+)
+def test_spec_without_end_is_refused_within_a_cap(tmp_path, text, flags, cause):
+    (tmp_path / "spec.yaml").write_text(text)
+    assert_one_line(capped("psctl", "status", "--cluster-spec", tmp_path / "spec.yaml", *flags), 2, cause)
