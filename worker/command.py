@@ -123,7 +123,7 @@ def _describe(target: Target) -> idl.Description:
 
 
 def _data(job: Job, ps: Description, *, with_test: bool) -> Dataset:
-    data = load.for_job(job, with_test=with_test)
+    data = load.for_job(job, with_test=with_test, like=ps.form)
     if data.signature != ps.data_signature:
         raise InputError(
             f"the data in {job.data} differs from the ps's: {data.signature}, expected {ps.data_signature}"

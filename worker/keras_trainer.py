@@ -11,7 +11,7 @@ from psserver.client import local_steps
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
-from psserver.keras import definition, optimizers
+from psserver.keras import builtin, definition, optimizers
 from psserver.keras.model import Model
 from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import Array, Rows
@@ -76,4 +76,4 @@ class KerasTrainer(Model):
                 self._optimizer.learning_rate = max(rate, 1e-12)  # FTRL divides by it
                 loss = np.mean([self._step(*batch) for batch in batches])
                 arrays = local_steps.changes(self.layout, weights, self.weights.read(), len(batches))
-        return float(loss), arrays
+        return float(loss) * builtin.loss_unit(self.name, self.data), arrays

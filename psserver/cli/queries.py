@@ -42,7 +42,7 @@ def stop(args: argparse.Namespace) -> None:
             channel.call("stop")
             method, words = "echo", idl.Stopped(done=True)
         else:
-            method, words = "await_stop", channel.call("await_stop")
+            method, words = "await_stop", idl.Stopped(done=False)
         deadline = time.monotonic() + _STOP_SECONDS
         while (answer := _ask_once(channel, method)) is not None:
             if time.monotonic() > deadline:

@@ -86,9 +86,9 @@ def export(args: argparse.Namespace) -> None:
             from psserver.keras import export as formats
 
             if kind == "keras":
-                formats.to_keras(network, job.classes, path)
+                formats.to_keras(network, job.classes, job.form, path)
             else:
-                formats.to_saved_model(network, job.classes, job.form.shape if job.form else None, path)
+                formats.to_saved_model(network, job.classes, job.form, path)
     print(f"wrote step {saved.step:,} to {output}")
 
 
@@ -131,12 +131,12 @@ def evaluate(args: argparse.Namespace) -> None:
     runtime.start("cpu", in_rounds=job.job.in_rounds)
     if args.test_data is not None:
         source = str(JobFlags(test_data=args.test_data).anchored(Path()).test_data)
-        test = (stored := load.for_test(source, job.form)).ready(source, job.form, job.classes)
-        data = Dataset(test, test, job.classes, job.form, label_shape=stored.label_shape)
+        test = (stored := load.for_test(source, job.form, job.job.label_column)).ready(source, job.form, job.classes)
+        data = Dataset(test, test, job.classes, job.form, label_shape=stored.label_shape).with_known_classes(stored.y)
     else:
         for name in filter(usercode.is_function, (job.job.data, job.job.test_data)):
             saved.own_code(str(name), "--test-data")
-        data = load.for_job(job.job)
+        data = load.for_job(job.job, like=job.form)
         if data.signature != job.data_signature:
             raise InputError(f"{job.job.data} has changed since the job ran; name the test set with --test-data")
         data = data.with_classes(job.classes)

@@ -30,7 +30,8 @@ class Description:
     identity: str = ""  # of the job, through all starts of its ps
 
     def to_json(self) -> str:
-        plain = dataclasses.asdict(self)
+        plain = dataclasses.asdict(dataclasses.replace(self, form=None))
+        plain["form"] = self.form and self.form.to_plain()
         if self.job.codec not in _FIRST_CODECS:  # a worker that does not know it would fail before it is told why
             plain["codec"], plain["job"]["codec"] = self.job.codec, "lossless"
         return json.dumps(plain)

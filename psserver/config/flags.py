@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from psserver.config.job import DATA_SETS, Job, boolean, option
 from psserver.config.models import BUILT_IN_MODELS, NO_MODEL
 from psserver.errors import InputError
 from psserver.storage.remote import is_url
+
+log = logging.getLogger(__name__)
 
 _DECLARED = {flag.name: flag.metadata for flag in dataclasses.fields(Job)}
 _NOT_PATHS = {
@@ -56,6 +59,10 @@ class JobFlags:
         for key, value in values.items():
             if key not in _DECLARED:
                 raise InputError(unknown_key(key, _DECLARED))
+            if key == "drop_columns" and type(value) is list and all(isinstance(name, str | int) for name in value):
+                value = ",".join(map(str, value))
+            if value is None:
+                log.warning("warning: %s is left empty, so it has its default", key)
             if isinstance(value, list | dict):
                 raise InputError(f"{key} must be a single value")
             try:

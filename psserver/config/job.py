@@ -2,12 +2,15 @@
 
 import argparse
 import math
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from psserver.config.models import BUILT_IN_MODELS, NO_MODEL
 
 DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10")
 OPTIMIZER_FLAGS = ("learning_rate", "momentum", "weight_decay", "l1", "l2", "clip_norm", "clip_value")
@@ -45,6 +48,24 @@ def boolean(text: str) -> bool:
     return _one_of("true", "false", "yes", "no", "on", "off")(text) in ("true", "yes", "on")
 
 
+def _model(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError(f"it is empty, expected {', '.join(BUILT_IN_MODELS)}, {NO_MODEL} or a file")
+    return text.lower() if text.lower() in (*BUILT_IN_MODELS, NO_MODEL) else text
+
+
+def _source(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text.lower() if text.lower() in DATA_SETS and not Path(text).exists() else text
+
+
+def _image_size(text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]{0,3}(x[1-9][0-9]{0,3})?", text.lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not N or HxW, in pixels from 1 to 9999")
+    return text.lower()
+
+
 COUNT = number(int, 1, 2**31)
 POSITIVE = number(float, 0, strict=True)
 
@@ -59,15 +80,18 @@ def _flag(metavar: str, parse: Parse | None, text: str, default: object = None) 
 class Job:
     """The settings that apply. Those whose defaults depend on the data or the model are None until a ps has chosen."""
 
-    model: str = _flag("M", str, "cnn (default), mlp, logistic, sparse, FILE.py:FUNCTION, FILE.keras or none", "cnn")
+    model: str = _flag("M", _model, "cnn (default), mlp, logistic, sparse, FILE.py:FUNCTION, FILE.keras or none", "cnn")
     data: str = _flag(
         "D",
-        str,
+        _source,
         f"a file, folder, archive, glob, URL, FILE.py:FUNCTION or one of {', '.join(DATA_SETS)} (the first by default)",
         "digits",
     )
-    test_data: str | None = _flag("D", str, "default: the test part of --data, or else a fifth held out")
-    label_column: str | None = _flag("C", str, "of a table, by name or by index from 0 (default: the first)")
+    test_data: str | None = _flag("D", _source, "default: the test part of --data, or else a fifth held out")
+    label_column: str | None = _flag("C", str, "of a table, by name or by index from 0 (default: the one that can be)")
+    drop_columns: str | None = _flag("A,B", str, "of a table, which are then no features")
+    image_size: str | None = _flag("N|HxW", _image_size, "default: your model's own, or the most common one")
+    skip_bad_files: bool = _flag("", boolean, "train on the pictures that can be read", False)
     task: str | None = _flag("classification|regression", None, "default: as your model's loss and labels suggest")
     init_from: str | None = _flag("FILE", str, "first weights: a .keras or .npz file, a checkpoint, or a job's folder")
     epochs: int | None = _flag("N", COUNT, "default: enough for 50,000 samples, from 5 to 50")

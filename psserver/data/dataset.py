@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from dataclasses import dataclass, field
 
@@ -12,14 +13,18 @@ import xxhash
 from psserver.config.form import Form
 from psserver.config.job import Job
 from psserver.config.models import is_code
-from psserver.data import cells, labels
+from psserver.data import labels
+from psserver.data.pictures import Pictures
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
 from psserver.tensors.buffers import bytes_of
 from psserver.tensors.layout import Array
 
+log = logging.getLogger(__name__)
+
 _HELD_OUT = 0.2
+_LISTED = 12  # classes
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Dataset:
     label_shape: tuple[int, ...] | None = None  # as stored, if an array held the labels
     tags: int = 0  # the number of classes, where each label is a sequence of them
     as_read: "Dataset | None" = None  # before its classes were put in a model's order
+    unknown: int = 0  # test samples of classes that training lacks; they are not in `test`, and count as wrong
+    is_held_out: bool = False
 
     @classmethod
     def of(cls, job: Job, train: Samples, test: Samples | None, form: Form) -> "Dataset":
@@ -45,27 +52,67 @@ class Dataset:
                 train.ready(job.data, form, classes),
                 test and test.ready("the test data", form, classes),
             )
+            may_regress = job.task is None and is_code(job.model) and all(map(labels.is_number, classes))
+            if may_regress and ready_test and np.mean(ready_test.y < 0) > _HELD_OUT:
+                raise labels.NotClasses("the test data has many labels that the training data lacks")
         except labels.NotClasses as error:
             if job.task is not None or not is_code(job.model):
                 raise
             regression = cls.of(dataclasses.replace(job, task="regression"), train, test, form)
             return dataclasses.replace(regression, why_no_classes=str(error))
         if ready_test is not None:
-            return cls(ready, ready_test, classes, form, label_shape=train.label_shape)
-        order, count = shuffled(len(ready), job.seed, -1), math.ceil(_HELD_OUT * len(ready))
-        parts = ready.subset(np.sort(order[count:])), ready.subset(np.sort(order[:count]))
-        return cls(*parts, classes, form, label_shape=train.label_shape)
+            assert test is not None
+            return cls(ready, ready_test, classes, form, label_shape=train.label_shape).with_known_classes(test.y)
+        kept, held = map(ready.subset, held_out(len(ready), job.seed))
+        return cls(kept, held, classes, form, label_shape=train.label_shape, is_held_out=True)
+
+    def with_known_classes(self, stored: Array) -> "Dataset":
+        """`stored` has the test labels as they were read."""
+        if not self.classes or (known := self.test.y >= 0).all():
+            return self
+        lacking = f"labels that the training data lacks, such as {str(stored[~known][0]).removesuffix('.0')}"
+        if not known.any():
+            raise InputError(f"the test data has only {lacking}")
+        log.warning("warning: %d test sample(s) have %s; they count as wrong", np.sum(~known), lacking)
+        return dataclasses.replace(self, test=self.test.subset(np.flatnonzero(known)), unknown=int(np.sum(~known)))
+
+    def with_scaled_target(self) -> "Dataset":
+        if self.classes:
+            return self
+        y = self.train.y.astype(np.float64)
+        return dataclasses.replace(
+            self, form=dataclasses.replace(self.form, target=(float(y.mean()), float(y.std()) or 1.0))
+        )
+
+    def understood(self) -> list[str]:
+        """For the start of a job's log."""
+        if self.classes:
+            counts = np.bincount(self.train.y, minlength=len(self.classes))
+            listed = ", ".join(
+                f"{name} ({count:,})" for name, count in zip(self.classes[:_LISTED], counts, strict=False)
+            )
+            labelled = f"{len(self.classes):,} classes: {listed}{', ...' * (len(self.classes) > _LISTED)}"
+        else:
+            kind = "classes at each step" if self.tags else "a regression"
+            labelled = f"{kind}, on labels from {self.train.y.min():.6g} to {self.train.y.max():.6g}"
+        split = "held out at random" if self.is_held_out else "from the test data"
+        return [
+            labelled,
+            f"{len(self.train):,} samples of {self.train.x.dtype} {self.input_shape} to train on, "
+            f"and {len(self.test) + self.unknown:,} to test on, {split}",
+        ]
 
     @property
     def classes_are_numbers(self) -> bool:
-        return bool(self.classes) and all(map(cells.is_number, self.classes))
+        return bool(self.classes) and all(map(labels.is_number, self.classes))
 
     def for_regression(self, name: str) -> "Dataset":
         """With each label as the number that it was stored as."""
         numbers = labels.values(name, np.array(self.classes))
         train, test = (Samples(part.x, numbers[part.y]) for part in (self.train, self.test))
         one_hot = math.prod(self.label_shape or ()) > 1
-        return Dataset(train, test, (), self.form, label_shape=None if one_hot else self.label_shape)
+        shape = None if one_hot else self.label_shape
+        return Dataset(train, test, (), self.form, label_shape=shape, is_held_out=self.is_held_out)
 
     def with_classes(self, classes: tuple[str, ...]) -> "Dataset":
         """With each label as its place among a model's outputs, which have these names."""
@@ -88,6 +135,9 @@ class Dataset:
         """Equal where the training samples are, however their files were saved."""
         if self.as_read is not None:
             return self.as_read.signature
+        if isinstance(self.train.x, Pictures) and self.form.pixel_bits:  # a job of the first release has its pixels'
+            files = xxhash.xxh3_64_hexdigest(self.train.x.digest + self.train.y.tobytes())
+            return f"{len(self.train):,} pictures of {self.input_shape}, checksum {files}"
         x, digest = self.train.x, xxhash.xxh3_64()
         inputs = (x.starts, x.columns, x.values) if isinstance(x, SparseRows) else self.train.blocks()
         for array in itertools.chain(inputs, [self.train.y]):
@@ -97,6 +147,14 @@ class Dataset:
     def leased(self, start: int, stop: int, seed: int) -> Samples:
         epoch, first = divmod(start, len(self.train))
         return self.train[shuffled(len(self.train), seed, epoch)[first : first + stop - start]]
+
+
+def held_out(count: int, seed: int) -> tuple[Array, Array]:
+    """The rows to train on, and those to test on."""
+    order, size = shuffled(count, seed, -1), math.ceil(_HELD_OUT * count)
+    is_held = np.zeros(count, bool)
+    is_held[order[:size]] = True
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 @functools.lru_cache(maxsize=2)

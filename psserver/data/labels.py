@@ -9,12 +9,29 @@ from psserver.errors import InputError
 from psserver.tensors.layout import Array
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-_SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average")
+LABEL_NAMES = ("label", "labels", "target", "class")  # of a column, the surest first
+SUMMARY_ROWS = ("total", "grand total", "sum", "mean", "average")
 _REMEDY = "is the label's column the right one? For regression, pass --task regression"
 
 
 class NotClasses(InputError):
     """The labels are numbers, and make more sense as values."""
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def plain(text: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+def spelling(word: str) -> str:
+    """One for words that differ by a slip of typing. Single letters differ by case too, as in handwriting."""
+    if is_number(word):
+        return f"{float(word.replace(',', '.')) + 0:.15g}"
+    return word.casefold().rstrip(".") if word[1:] else word
 
 
 def _names(labels: Array) -> tuple[list[str], Array]:
@@ -25,9 +42,8 @@ def _names(labels: Array) -> tuple[list[str], Array]:
         labels = labels.argmax(axis=1)
     distinct, index = np.unique(labels, return_inverse=True)
     names = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
-    # macOS writes the accents in a folder's name as characters of their own.
     names = [unicodedata.normalize("NFKC", name) for name in names]
-    return [f"{float(name.replace(',', '.')) + 0:.15g}" if _NUMBER.fullmatch(name) else name for name in names], index
+    return [spelling(name) if is_number(name) else name for name in names], index
 
 
 def classes_of(source: str, labels: Array) -> tuple[str, ...]:
@@ -45,22 +61,19 @@ def classes_of(source: str, labels: Array) -> tuple[str, ...]:
     for word in words:
         if any(unicodedata.category(character) == "Cc" for character in word):
             raise InputError(f"{source} has the label {word!r}, which holds a control character")
-        # Single letters are classes of their own in either case, as in handwriting.
-        if (other := spellings.setdefault(word.casefold().rstrip(".") if word[1:] else word, word)) != word:
+        if (other := spellings.setdefault(spelling(word), word)) != word:
             raise InputError(f"{source} has the labels {other!r} and {word!r}; use one spelling")
-        odd = len(words) == 1 < len(numbers) or word.casefold() in _SUMMARY_ROWS
+        odd = len(words) == 1 < len(numbers) or word.casefold() in SUMMARY_ROWS
         if odd and np.count_nonzero(labels == word) == 1:
             raise InputError(f"{source} has the label {word!r} once, which is hardly a class; remove or mend that row")
     return (*sorted(numbers, key=float), *words)
 
 
 def ranks(labels: Array, classes: tuple[str, ...]) -> Array:
+    """-1 for a label that is none of the classes."""
     names, index = _names(labels)
-    rank = {name: position for position, name in enumerate(classes)}
-    for name in set(names) - rank.keys():
-        kind = NotClasses if all(map(_NUMBER.fullmatch, (name, *classes))) else InputError
-        raise kind(f"the test data has the label {name}, which the training data lacks")
-    ranked: Array = np.array([rank[name] for name in names], np.int32)[index]
+    rank = {spelling(name): position for position, name in enumerate(classes)}
+    ranked: Array = np.array([rank.get(spelling(name), -1) for name in names], np.int32)[index]
     return ranked
 
 

@@ -1,5 +1,6 @@
 """Finds the files that a `--data` value names, and the reader that their content calls for."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Sequence
@@ -8,11 +9,11 @@ from typing import Any
 
 from psserver.config import usercode
 from psserver.config.form import Form
-from psserver.config.job import DATA_SETS, Job
+from psserver.config.job import DATA_SETS, Job, option
 from psserver.data import files, providers
 from psserver.data.dataset import Dataset
 from psserver.data.files import File
-from psserver.data.formats import arrays, cifar, delimited, idx, images, libsvm
+from psserver.data.formats import arrays, cifar, idx, images, libsvm, tables
 from psserver.data.samples import Samples
 from psserver.errors import InputError
 from psserver.storage import remote
@@ -20,54 +21,68 @@ from psserver.storage import remote
 log = logging.getLogger(__name__)
 
 # The first to recognise a file gets it.
-_READERS = (cifar, idx, arrays, images, libsvm, delimited)
+_READERS = (cifar, idx, arrays, images, libsvm, tables)
+_FLAGS = {"label_column": (tables, images), "drop_columns": (tables,), "image_size": (images,)}
 _HEAD_BYTES = 4096
 _TEST = re.compile(r"(?<![a-z])(t10k|test|testing)(?![a-z])|\.t$")
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
 
 
-def for_job(job: Job, *, with_test: bool = True) -> Dataset:
-    """A worker needs no test data, so its machine need not have `--test-data`."""
+def for_job(job: Job, *, with_test: bool = True, like: Form | None = None) -> Dataset:
+    """A worker needs no test data. It, and a job that resumes, read the data `like` the ps first did."""
     if providers.provides(job.data):
-        if job.label_column is not None:
-            raise InputError(f"--label-column is for tables, and {job.data} is not one")
+        _check_flags(job, None, job.data)
         train, test = providers.load(job.data)
         form = Form(train.x.shape[1:])
     else:
         with remote.local_copy(job.data) as source:
-            train, test, form = _read(source, job.label_column, with_test and job.test_data is None)
+            train, test, form = _read(source, job, like, with_test and job.test_data is None)
     if job.test_data is not None:
-        test = for_test(job.test_data, form) if with_test else train[:1]
-    return Dataset.of(job, train, test, form)
+        test = for_test(job.test_data, form, job.label_column) if with_test else train[:1]
+    data = Dataset.of(job, train, test, dataclasses.replace(form, target=like.target if like else ()))
+    return data if like else data.with_scaled_target()
 
 
-def _read(source: str, label_column: str | None, with_test: bool) -> tuple[Samples, Samples | None, Form]:
-    reader, found = _find(source, label_column)
+def _check_flags(job: Job, reader: ModuleType | None, name: object) -> None:
+    for flag, readers in _FLAGS.items():
+        if getattr(job, flag) is not None and reader not in readers:
+            raise InputError(
+                f"{option(flag)} is for {'images' if flag == 'image_size' else 'tables'}, and {name} is not one"
+            )
+
+
+def _read(source: str, job: Job, like: Form | None, with_test: bool) -> tuple[Samples, Samples | None, Form]:
+    reader, found = _find(source, job.label_column, is_copy=source != job.data)
+    _check_flags(job, reader if found[0].label or not job.label_column or reader is not images else None, found[0])
     train_files, test_files = _split(reader, found)
     if not train_files:
-        raise InputError(f"{source} has test files only; training files need names without 'test' or 't10k'")
-    train, form = reader.read(train_files, None, label_column)
+        log.info("%s has test files only, so it trains on them", job.data)
+        train_files, test_files = test_files, []
+    if reader in (images, tables):
+        train, test_files, form = reader.open_set(train_files, test_files, job, like)
+    else:
+        train, form = reader.read(train_files, None)
     if test_files:
-        return train, reader.read(test_files, form, label_column)[0] if with_test else train[:1], form
+        return train, reader.read(test_files, form)[0] if with_test else train[:1], form
     return train, arrays.own_test(train_files) if reader is arrays else None, form
 
 
-def for_test(source: str, form: Form) -> Samples:
+def for_test(source: str, form: Form, label_column: str | None = None) -> Samples:
     """A source's test part, or all of it if it has none."""
     if providers.provides(source):
         train, test = providers.load(source)
         return test or train
     with remote.local_copy(source) as path:
-        reader, found = _find(path, None)
+        reader, found = _find(path, label_column, is_copy=path != source)
         train_files, test_files = _split(reader, found)
-        samples: Samples = reader.read(test_files or train_files, form, None)[0]
+        samples: Samples = reader.read(test_files or train_files, form)[0]
     return samples
 
 
 def inputs(source: str, form: Form) -> list[tuple[str, Any]]:
     """Each file's samples, for `psctl predict`."""
     with remote.local_copy(source) as path:
-        reader, found = _find(path, None)
+        reader, found, _ = _recognised(path)
         return [
             (str(file).replace(path, source) if source != path else str(file), reader.inputs(file, form))
             for file in found
@@ -85,7 +100,21 @@ def check_exists(source: str) -> None:
         raise InputError(f"no data at {source}; give {kinds}")
 
 
-def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]]:
+def _find(source: str, label_column: str | None, *, is_copy: bool) -> tuple[ModuleType, list[File]]:
+    """Pictures are read as they are needed, which is after a copy from a URL has gone."""
+    reader, found, strays = _recognised(source)
+    if reader is images and (lists := [file for file in strays if tables.recognises(file, b"")]):
+        from psserver.data.tables import listing
+
+        if (labelled := listing.labelled(found, lists, label_column)) is not None:
+            found, strays = labelled, [file for file in strays if file not in lists]
+    if strays:
+        log.info("%d file(s) that are not data are passed over, such as %s", len(strays), strays[0])
+    return reader, files.spooled(found) if is_copy and reader is images else found
+
+
+def _recognised(source: str) -> tuple[ModuleType, list[File], list[File]]:
+    """The reader, its files, and the others."""
     check_exists(source)
     by_reader: dict[ModuleType | None, list[File]] = {}
     for file in files.find(source):
@@ -93,18 +122,14 @@ def _find(source: str, label_column: str | None) -> tuple[ModuleType, list[File]
         by_reader.setdefault(next((r for r in _READERS if r.recognises(file, head)), None), []).append(file)
     strays = by_reader.pop(None, [])
     for main in (cifar, idx, images):  # these often come with a list of their files, or of their classes
-        strays += by_reader.pop(delimited, []) if main in by_reader else []
+        strays += by_reader.pop(tables, []) if main in by_reader else []
     if not by_reader:
-        raise InputError(f"{source} holds no IDX, CIFAR-10, image, CSV, LIBSVM or .npz files")
+        raise InputError(f"{source} holds no IDX, CIFAR-10, image, CSV, Parquet, .xlsx, LIBSVM or .npz files")
     (reader, found), *others = by_reader.items()
     if others:
         raise InputError(f"{found[0]} and {others[0][1][0]} are of different kinds; keep one data set in a folder")
-    if label_column is not None and reader is not delimited:
-        raise InputError(f"--label-column is for tables, and {found[0]} is not one")
-    if strays:
-        log.info("%d file(s) that are not data are passed over, such as %s", len(strays), strays[0])
     assert reader is not None
-    return reader, found
+    return reader, found, strays
 
 
 def _split(reader: ModuleType, found: Sequence[File]) -> tuple[list[File], list[File]]:
@@ -114,8 +139,12 @@ def _split(reader: ModuleType, found: Sequence[File]) -> tuple[list[File], list[
     validation: list[File] = []
     for file in found:
         # An image's own name and its class say nothing of the split.
-        parts = file.parts[:-2] if reader is images else file.parts or (file.name,) * (len(found) > 1)
-        name = "/".join(parts).lower().removesuffix(".gz")
+        parts = (
+            file.parts[: -1 if file.label else -2]
+            if reader is images
+            else file.parts or (file.name,) * (len(found) > 1)
+        )
+        name = files.PACKED_SUFFIX.sub("", "/".join(parts).lower())
         (test if _TEST.search(name) else validation if _VALIDATION.search(name) else train).append(file)
     if test and validation:
         log.info("%d validation file(s) are not used, such as %s", len(validation), validation[0])

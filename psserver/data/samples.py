@@ -9,6 +9,7 @@ import numpy as np
 
 from psserver.config.form import Form, fits
 from psserver.data import labels, spool
+from psserver.data.pictures import Pictures
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError
 from psserver.tensors.layout import Array
@@ -19,7 +20,7 @@ _SPARSE_BLOCK_ROWS = 4096
 class _Chosen:
     """Some rows of an array, which are read only when they are indexed."""
 
-    def __init__(self, array: Array, rows: Array) -> None:
+    def __init__(self, array: Any, rows: Array) -> None:
         self._array, self._rows = array, rows
         self.shape, self.ndim, self.dtype = (len(rows), *array.shape[1:]), array.ndim, array.dtype
 
@@ -48,7 +49,10 @@ class Samples:
         x = self.x
         if isinstance(x, SparseRows):
             return Samples(SparseRows.joined(x[part] for part in spool.blocks(rows, _SPARSE_BLOCK_ROWS)), self.y[rows])
-        return Samples(_Chosen(x, rows) if x.nbytes > spool.IN_MEMORY_BYTES else x[rows], self.y[rows])
+        if isinstance(x, Pictures):
+            return Samples(x.subset(rows), self.y[rows])
+        is_small = isinstance(x, np.ndarray) and x.nbytes <= spool.IN_MEMORY_BYTES
+        return Samples(x[rows] if is_small else _Chosen(x, rows), self.y[rows])
 
     def blocks(self) -> Iterator[Array]:
         """Dense inputs, a few MiB at a time."""
@@ -79,9 +83,11 @@ class Samples:
         x = self.x
         if not fits(x.shape[1:], form.shape):
             raise InputError(f"{name} has samples of shape {x.shape[1:]}, expected {form.shape}")
-        if not isinstance(x, SparseRows):
+        if isinstance(x, np.ndarray):
             x = x.reshape(len(self), *form.shape)
             if x.dtype.kind == "f" and not (math.isfinite(x.min()) and math.isfinite(x.max())):
                 row = next(row for row, sample in enumerate(x) if not np.isfinite(sample).all())
                 raise InputError(f"sample {row} of {name} holds NaN or Inf")
+            if x.dtype == np.float64 and max(x.max(), -x.min()) > np.finfo(np.float32).max:
+                raise InputError(f"{name} holds {max(x.max(), -x.min()):.3g}, which is beyond float32")
         return Samples(x, labels.ranks(self.y, classes) if classes else labels.values(name, self.y))

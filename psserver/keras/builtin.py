@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from psserver.config.models import traits
+from psserver.config.models import BUILT_IN_MODELS, traits
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
@@ -24,6 +24,7 @@ def build(name: str, data: Dataset) -> Any:
     if traits(name).has_table:
         # It takes values unscaled: centring them would touch every row.
         stack = [keras.Input((width,), sparse=True), layers.Dense(data.outputs, activation, kernel_initializer="zeros")]
+        stack += _unscaling(data) if data.form.target else []
     else:
         if width > _WIDEST and isinstance(data.train.x, SparseRows):
             raise InputError(f"the data has {width:,} sparse features, too many for {name}; use --model sparse")
@@ -34,8 +35,13 @@ def build(name: str, data: Dataset) -> Any:
     if data.classes:
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     else:
-        model.compile("adam", "mean_squared_error", metrics=["mean_absolute_error"])
+        model.compile("adam", "mean_squared_error", metrics=["mean_absolute_error", "root_mean_squared_error"])
     return model
+
+
+def loss_unit(name: str, data: Dataset) -> float:
+    """Workers train on the loss divided by this, so that no optimizer's step depends on the target's unit."""
+    return data.form.target[1] ** 2 if name in BUILT_IN_MODELS and data.form.target else 1.0
 
 
 def _unscaling(data: Dataset) -> list[Any]:

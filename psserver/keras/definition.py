@@ -47,6 +47,18 @@ def for_job(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     return build(), data
 
 
+def picture_shape(job: Job, data: Dataset) -> tuple[int, ...] | None:
+    """The model's own, where it differs from that at which the pictures were read and no flag has set that."""
+    if job.model in BUILT_IN_MODELS or not data.form.pixel_bits or job.image_size is not None:
+        return None
+    declared = (getattr(_made(job.model, data.input_shape, data.outputs), "inputs", None) or [None])[0]
+    shape = () if declared is None else tuple(declared.shape[1:])
+    if len(shape) not in (2, 3) or shape[2:] not in ((), (1,), (3,)):
+        return None
+    shape = tuple(own or read for own, read in zip((*shape, 1)[:3], data.input_shape, strict=True))
+    return None if shape == data.input_shape else shape
+
+
 def _as_tags(job: Job, data: Dataset) -> Dataset:
     """Under a loss for classes, a label of several whole numbers has a class for each step or pixel."""
     labels = data.train.y
@@ -66,6 +78,8 @@ def input_dtype(data: Dataset) -> str:
 def for_worker(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     """The weights come from the ps, and the random numbers are this worker's own, whatever seed the file sets."""
     model, data = for_job(job, data)
+    if job.model in BUILT_IN_MODELS and data.form.target:
+        model.compile("adam", model.loss, loss_weights=[1 / builtin.loss_unit(job.model, data)])
     keras.utils.set_random_seed(secrets.randbits(31))
     step.reseed(model)
     return model, data
@@ -78,8 +92,12 @@ def _regresses(model: Any, data: Dataset) -> bool:
     return getattr(last, "units", None) == 1 and len(data.classes) > 2
 
 
+def _made(name: str, input_shape: tuple[int, ...], outputs: int) -> Any:
+    return load(name) if name.lower().endswith(".keras") else usercode.call(name, input_shape, outputs)
+
+
 def from_file(name: str, input_shape: tuple[int, ...], outputs: int, dtype: str = "float32") -> Any:
-    model = load(name) if name.lower().endswith(".keras") else usercode.call(name, input_shape, outputs)
+    model = _made(name, input_shape, outputs)
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} gave {type(model).__name__}, expected a compiled Keras model")
     own_steps = overrides(model, "train_step") and overrides(model, "test_step")

@@ -1,4 +1,4 @@
-"""A model in the formats that others load, each with its class names, and first weights from such a file."""
+"""A model in the formats that others load, with its classes and preparation, and first weights from such a file."""
 
 import contextlib
 import json
@@ -13,14 +13,15 @@ import numpy as np
 import tensorflow as tf
 
 from psserver.config import usercode
+from psserver.config.form import Form
 from psserver.errors import InputError, first_line
 from psserver.keras import roles
 from psserver.tensors.layout import Array
 
-CLASSES_FILE = "classes.json"
+CLASSES_FILE, FORM_FILE = "classes.json", "preparation.json"
 
 
-def to_keras(network: Any, classes: Sequence[str], path: Path) -> None:
+def to_keras(network: Any, classes: Sequence[str], form: Form | None, path: Path) -> None:
     try:
         if getattr(network, "optimizer", None) is not None and not network.optimizer.built:
             network.optimizer.build(network.trainable_variables)  # or every load warns of its missing slots
@@ -30,7 +31,18 @@ def to_keras(network: Any, classes: Sequence[str], path: Path) -> None:
     except Exception as error:
         raise InputError(f"Keras cannot save the model: {usercode.explain(error)}") from None
     with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(CLASSES_FILE, json.dumps(list(classes)))
+        for name, text in _extras(classes, form).items():
+            archive.writestr(name, text)
+
+
+def _extras(classes: Sequence[str], form: Form | None) -> dict[str, str]:
+    return {CLASSES_FILE: json.dumps(list(classes))} | ({FORM_FILE: json.dumps(form.to_plain())} if form else {})
+
+
+def form_in(model: str) -> Form | None:
+    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(model) as archive:
+        return Form.from_plain(json.loads(archive.read(FORM_FILE)))
+    return None
 
 
 def classes_in(model: str) -> tuple[str, ...]:
@@ -40,16 +52,17 @@ def classes_in(model: str) -> tuple[str, ...]:
     return ()
 
 
-def to_saved_model(network: Any, classes: Sequence[str], input_shape: tuple[int, ...] | None, path: Path) -> None:
-    """Without `input_shape`, the model must know its inputs."""
+def to_saved_model(network: Any, classes: Sequence[str], form: Form | None, path: Path) -> None:
+    """Without a form, the model must know its inputs."""
     declared, signature = (getattr(network, "inputs", None) or [None])[0], None
-    if input_shape is not None:
-        shape, dtype = ((None, *input_shape), "float32") if declared is None else (declared.shape, declared.dtype)
+    if form is not None:
+        shape, dtype = ((None, *form.shape), "float32") if declared is None else (declared.shape, declared.dtype)
         signature = [tf.TensorSpec(shape, dtype)]
     with contextlib.redirect_stdout(None):
         network.export(str(path), format="tf_saved_model", input_signature=signature, verbose=False)
     (path / "assets.extra").mkdir(exist_ok=True)
-    (path / "assets.extra" / CLASSES_FILE).write_text(json.dumps(list(classes)))
+    for name, text in _extras(classes, form).items():
+        (path / "assets.extra" / name).write_text(text)
 
 
 def weights_in(path: Path, like: Any) -> list[Array]:

@@ -12,7 +12,7 @@ import numpy as np
 from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
-from psserver.keras import optimizers
+from psserver.keras import builtin, optimizers
 from psserver.keras.model import Model
 from psserver.keras.step import TrainingStep, loss_in
 from psserver.keras.weights import Weights
@@ -45,7 +45,7 @@ class KerasReplica(Model):
         """`step` is the job's, for the learning rate."""
         with self.user_errors("in a training step"):
             logs = self._step.among(workers).run(step, batch)
-            self._loss = loss_in(logs)
+            self._loss = (loss := loss_in(logs)) and loss * builtin.loss_unit(self.name, self.data)
 
     def warm_up(self, sizes: Sequence[int], workers: int) -> float:
         """Compiles the step for batches of these sizes, and times the last. `load` must follow."""

@@ -107,7 +107,9 @@ class ServedModel(Model):
                 loss += float(mean) * len(batch)
                 right += int(np.sum(self._chosen(np.asarray(outputs)) == batch.y)) if self.data.classes else 0
             scores = self.keras.get_metrics_result() | {"loss": loss / len(test)} | own_scores
-        scores["accuracy"] = right / len(test) if self.data.classes else scores.get("accuracy", math.nan)
+        scores["accuracy"] = (
+            right / (len(test) + self.data.unknown) if self.data.classes else scores.get("accuracy", math.nan)
+        )
         numbers = {name: np.asarray(value, np.float64) for name, value in scores.items() if np.ndim(value) <= 1}
         return {f"test_{name}": np.where(np.isfinite(v), v, np.array(None)).tolist() for name, v in numbers.items()}
 

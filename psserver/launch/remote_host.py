@@ -28,7 +28,7 @@ _MODULE = "psserver.launch.host"
 _ENVIRONMENT = ".psserver"  # in a host's home folder
 _NOT_FOUND = 97
 _FIND_AND_CHECK = (
-    'for p in "$@" "$(dirname "$(command -v psctl)")/python" python3; do '
+    'test $# = 1 || set -- "$@" "$(dirname "$(command -v psctl)")/python" python3; for p; do '
     f'"$p" -P -m {_MODULE} is "$0" </dev/null 2>/dev/null && exec "$p" -P -m {_MODULE} check; done; exit {_NOT_FOUND}'
 )
 

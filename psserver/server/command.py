@@ -8,6 +8,7 @@ import resource
 import socket
 import ssl
 import sys
+import warnings
 from pathlib import Path
 
 import gevent.ssl
@@ -58,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     commands.start_daemon()
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"psserver\.(optim|store)")  # checkpoints tell of it
     return commands.run("ps-daemon", lambda: _serve(args))
 
 
@@ -132,10 +134,15 @@ def _serve_page(sock: socket.socket, daemon: FirstPs, options: Options) -> None:
 def _announce(prepared: Prepared) -> None:
     job, model = prepared.description.job, prepared.model
     if model is not None:
+        for line in model.data.understood():
+            log.info("%s", line)
         log.info(
-            "%s (%s parameters) on %s (%s samples, %s to test), %d epochs, codec %s",
-            *(job.model, f"{model.parameters:,}", job.data, f"{len(model.data.train):,}"),
-            *(f"{len(model.data.test):,}", job.epochs, job.codec),
+            "%s (%s parameters) on %s, %d epochs, codec %s",
+            job.model,
+            f"{model.parameters:,}",
+            job.data,
+            job.epochs,
+            job.codec,
         )
     log.info("%s", settings.announce(job, prepared.description.optimizer, prepared.description.own_optimizer))
     log.info("checkpoints and results go to %s", job.out)

@@ -18,11 +18,14 @@ class ExpiringBuffer(Generic[K, T]):
         self._held: dict[K, tuple[T, int, float]] = {}  # oldest first
         self._used = 0
 
+    def has_room(self, size: int) -> bool:
+        return not self._held or self._used + max(size, _SMALLEST) <= self._capacity
+
     def put(self, key: K, thing: T, size: int, *, evict: bool = False) -> None:
         """One thing always fits. Beyond that, the oldest make room or the caller is told to wait."""
         self.take(key)
         size = max(size, _SMALLEST)
-        while self._held and self._used + size > self._capacity:
+        while not self.has_room(size):
             if not evict:
                 raise PSError(f"its {self._capacity:,} bytes in flight (--max-in-flight) are taken", idl.ErrorCode.BUSY)
             self.take(next(iter(self._held)))

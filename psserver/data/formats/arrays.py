@@ -12,7 +12,7 @@ import numpy as np
 
 from psserver.config.form import Form
 from psserver.data import spool
-from psserver.data.files import File
+from psserver.data.files import File, check_unpacked
 from psserver.data.samples import Samples
 from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, first_line
@@ -62,6 +62,7 @@ def _members(file: File) -> Iterator[Members]:
                 yield {"x": lambda: _read_npy(stream)}
                 return
             with zipfile.ZipFile(stream) as archive:
+                check_unpacked(sum(entry.file_size for entry in archive.infolist()), stream.seek(0, io.SEEK_END))
                 yield {
                     name.lower().removesuffix(".npy"): partial(_read_member, stream, archive, name)
                     for name in archive.namelist()
@@ -98,7 +99,7 @@ def _samples(file: File, splits: Sequence[str]) -> Samples | None:
     return checked(file, x, y)
 
 
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+def read(files: Sequence[File], form: Form | None) -> tuple[Samples, Form]:
     """With a `form`, these are test files, and their test arrays come first."""
     splits = ("train", "") if form is None else ("test", "")
     parts = ((file, part) for file in files if (part := _samples(file, splits)) is not None)

@@ -81,7 +81,7 @@ def named(labels: Array) -> Array:
     return names
 
 
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+def read(files: Sequence[File], form: Form | None) -> tuple[Samples, Form]:
     return Samples.joined((file, _batch(file)) for file in files), Form((32, 32, 3))
 
 

@@ -34,7 +34,7 @@ def inputs(file: File, form: Form | None = None) -> Array:
     return values
 
 
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+def read(files: Sequence[File], form: Form | None) -> tuple[Samples, Form]:
     """The labels are the file with one dimension."""
     found: dict[bool, tuple[File, Array]] = {}
     for file in files:

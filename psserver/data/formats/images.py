@@ -1,31 +1,31 @@
-"""A folder of images for each class, in any mix of sizes and formats that Pillow reads."""
+"""Pictures in a folder for each class, or with a table of their labels beside them."""
 
-import contextlib
 import logging
+import os
+import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
 from psserver.config.form import Form
-from psserver.data import spool
+from psserver.config.job import Job
+from psserver.config.models import is_code
+from psserver.data import pictures, spool
 from psserver.data.files import File
+from psserver.data.pictures import Facts, Pictures
 from psserver.data.samples import Samples
-from psserver.errors import InputError, first_line
+from psserver.errors import InputError
 from psserver.tensors.layout import Array
 
 log = logging.getLogger(__name__)
 
-LONGEST_SIDE = 128
-
-# Named, because Pillow hands some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".heic", ".avif")
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
-_GREY = ("1", "L", "LA", "I;16")
-_ORIENTATION = 0x0112
+_LONGEST_BUILT_IN, _LONGEST_OWN = 128, 384  # sides, unless a flag or the model says otherwise
+_FEW_FILES = 1000  # which are all decoded at the start
+_LISTED = 20
 
 
 def recognises(file: File, head: bytes) -> bool:
@@ -33,63 +33,88 @@ def recognises(file: File, head: bytes) -> bool:
     return head.startswith(_MAGIC) or file.name.endswith(_SUFFIXES)
 
 
-@contextlib.contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
-    with file.open() as stream:
+class _Good(NamedTuple):
+    files: list[File]
+    facts: list[Facts]
+
+
+def _good(files: Sequence[File], *, skips: bool) -> _Good:
+    good, broken = _Good([], []), []
+    for file in files:
         try:
-            yield Image.open(stream, formats=_FORMATS)
-        except UnidentifiedImageError:
-            raise InputError(f"{file} is not a {', '.join(_FORMATS)} image; convert or remove it") from None
-        except (ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"cannot read {file}: {first_line(error)}") from None
+            good.facts.append(pictures.look(file, thoroughly=len(files) <= _FEW_FILES))
+            good.files.append(file)
+        except InputError as error:
+            broken.append(str(error))
+    listed = "; ".join(broken[:_LISTED]) + "; ..." * (len(broken) > _LISTED)
+    if broken and not (skips and good.files):
+        raise InputError(f"{len(broken):,} broken image(s): {listed}; mend or remove them, or give --skip-bad-files")
+    if broken:
+        log.warning("warning: %d broken image(s) are left out: %s", len(broken), listed)
+    return good
 
 
-def _common_shape(files: Sequence[File]) -> tuple[int, int, int]:
-    sizes: Counter[tuple[int, int]] = Counter()
-    channels = 1
-    for file in files:
-        with _opened(file) as image:
-            turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
-            sizes[image.size if turned else (image.height, image.width)] += 1
-            channels = channels if image.mode in _GREY else 3
-    common = sizes.most_common(1)[0][0]
-    height, width = (max(1, round(side * min(1, LONGEST_SIDE / max(common)))) for side in common)
-    if resized := len(files) - sizes[height, width]:
-        log.info("%d of %d images are resized to %d by %d", resized, len(files), width, height)
-    return height, width, channels
+def _size(sizes: Counter[tuple[int, int]], job: Job) -> tuple[int, int]:
+    if job.image_size is not None:
+        height, _, width = job.image_size.partition("x")
+        return int(height), int(width or height)
+    (common, most), (_, second) = [*sizes.most_common(2), (None, 0)][:2]
+    if common is None or most == second or 4 * most < sizes.total():
+        common = (
+            statistics.median_low(h for h, _ in sizes.elements()),
+            statistics.median_low(w for _, w in sizes.elements()),
+        )
+    scale = min(1, (_LONGEST_OWN if is_code(job.model) else _LONGEST_BUILT_IN) / max(common))
+    return max(1, round(common[0] * scale)), max(1, round(common[1] * scale))
 
 
-def _pixels(shape: tuple[int, ...], file: File) -> Array:
-    with _opened(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode == "I;16":
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode.startswith(("I", "F")):
-            raise InputError(f"{file} has pixels of mode {image.mode}, which have no set range; save it with 8 bits")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB" if shape[2:] == (3,) else "L")
-        return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)).reshape(shape)
-
-
-def _image_shape(file: File, form: Form) -> tuple[int, ...]:
-    if len(form.shape) < 2 or form.shape[2:] not in ((), (1,), (3,)):
-        raise InputError(f"{file} is an image, but the training samples have shape {form.shape}")
-    return form.shape
-
-
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
-    depth = Counter(len(file.parts) for file in files).most_common(1)[0][0]
-    for file in files:
-        if len(file.parts) != depth:
+def _folders(files: Sequence[File], known: Sequence[str]) -> list[str]:
+    """Each one's class: the first folder in which their paths differ, as Keras has it."""
+    depth = len(os.path.commonpath([file.path.parent for file in files]).rstrip("/").split("/"))
+    paths, names = [str(file.path.parent).split("/") for file in files], set(known)
+    if all(len(path) == depth for path in paths):  # one folder, which may lie deep in its class's
+        return [next((part for part in reversed(path) if part in names), path[-1]) for path in paths]
+    for file, path in zip(files, paths, strict=True):
+        if len(path) == depth:
             raise InputError(f"{file} is not in a class folder like the others; expected FOLDER/CLASS/IMAGE")
-    if len(homes := {PurePath(*file.parts[:-2]) for file in files}) > 1:
-        first, second = sorted(homes)[:2]
-        raise InputError(f"there are class folders in both {first} and {second}; give one, or name them train and test")
-    shape = _common_shape(files) if form is None else _image_shape(files[0], form)
-    x = spool.collect(_pixels(shape, file)[None] for file in files)
-    return Samples(x, np.array([file.path.parent.name for file in files])), Form(shape)
+    return [next((p for p in (*path[depth:], *reversed(path[:depth])) if p in names), path[depth]) for path in paths]
+
+
+def _samples(good: _Good, form: Form) -> Samples:
+    listed = [file.label for file in good.files]
+    names = _folders(good.files, form.folders) if None in listed else listed
+    digests = np.array([facts.digest for facts in good.facts], np.uint64)
+    x = Pictures(good.files, digests, form, lenient=form.skips_bad_files)
+    return Samples(x[:] if len(x) <= _FEW_FILES and x.nbytes <= spool.IN_MEMORY_BYTES else x, np.array(names))
+
+
+def open_set(
+    train: Sequence[File], test: Sequence[File], job: Job, like: Form | None
+) -> tuple[Samples, Sequence[File], Form]:
+    good = _good(train, skips=job.skip_bad_files)
+    if like is not None:
+        return _samples(good, like), test, like
+    sizes, is_grey = Counter(facts.size for facts in good.facts), all(facts.is_grey for facts in good.facts)
+    (height, width), deep = _size(sizes, job), sum(facts.is_deep for facts in good.facts)
+    if resized := len(good.files) - sizes[height, width]:
+        log.info(
+            "%d of %d images are resized to %d by %d; --image-size sets that", resized, len(good.files), width, height
+        )
+    if deep and not is_grey:
+        log.warning("warning: %d image(s) of 16 bits are among colour ones, and keep only their top 8 bits", deep)
+    folders = () if train[0].label is not None else tuple(sorted(set(_folders(good.files, ()))))
+    form = Form(
+        (height, width, 1 if is_grey else 3),
+        pixel_bits=16 if deep and is_grey else 8,
+        folders=folders,
+        skips_bad_files=job.skip_bad_files,
+    )
+    return _samples(good, form), test, form
+
+
+def read(files: Sequence[File], form: Form) -> tuple[Samples, Form]:
+    return _samples(_good(files, skips=form.skips_bad_files), form), form
 
 
 def inputs(file: File, form: Form) -> Array:
-    return _pixels(_image_shape(file, form), file)[None]
+    return pictures.pixels(file, form)[None]

@@ -2,13 +2,15 @@
 
 import io
 import itertools
+import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from psserver import limits
 from psserver.config.form import Form
 from psserver.data.files import File
 from psserver.data.samples import Samples
@@ -16,7 +18,9 @@ from psserver.data.sparse import SparseRows
 from psserver.errors import InputError, first_line
 from psserver.tensors.layout import Array
 
-_LINE = re.compile(rb"^[ \t]*[-+]?[\d.]+([ \t]+qid:\d+)?[ \t]+\d+:[-+.\w]+(\s|$)", re.MULTILINE)
+log = logging.getLogger(__name__)
+
+_LINE = re.compile(rb"^[ \t]*[-+]?[\d.]+(,\d+)*([ \t]+qid:\d+)?[ \t]+\d+:[-+.\w]+(\s|$)", re.MULTILINE)
 _BLOCK_LINES = 4096
 
 
@@ -25,12 +29,26 @@ def recognises(file: File, head: bytes) -> bool:
     return bool(_LINE.search(head.translate(None, b"\0\xef\xbb\xbf\xfe\xff")))
 
 
+def _in_order(line: str) -> str:
+    label, *pairs = line.partition("#")[0].split()
+    if "," in label:
+        raise ValueError(f"it has several labels, {label}, and a sample here has one")
+    return " ".join([label, *sorted(pairs, key=lambda pair: int(pair.partition(":")[0].replace("qid", "-1")))])
+
+
 def _parse(lines: Sequence[tuple[File, int, str]]) -> tuple[Any, Array]:
     from sklearn.datasets import load_svmlight_file  # a second to import
 
+    def load(texts: Iterable[str]) -> Any:
+        return load_svmlight_file(io.BytesIO("\n".join(texts).encode()), zero_based=True, dtype=np.float32)
+
     try:
-        text = io.BytesIO("\n".join(line for _, _, line in lines).encode())
-        x, y = load_svmlight_file(text, zero_based=True, dtype=np.float32)
+        try:
+            x, y = load(line for _, _, line in lines)
+        except ValueError:
+            x, y = load(_in_order(line) for _, _, line in lines)
+        if x.shape[1] > limits.SPARSE_FEATURES:
+            raise ValueError(f"it has the index {x.shape[1] - 1:,}, and the limit is {limits.SPARSE_FEATURES - 1:,}")
         if not (np.isfinite(x.data).all() and np.isfinite(y).all()):
             raise ValueError("a value is NaN or Inf")
     except (ValueError, OverflowError) as error:
@@ -44,18 +62,21 @@ def _parse(lines: Sequence[tuple[File, int, str]]) -> tuple[Any, Array]:
 
 def _block(lines: Sequence[tuple[File, int, str]], form: Form | None) -> Samples:
     x, y = _parse(lines)
+    rows = SparseRows.of(x)
     if form is not None:
         first, last = form.first_index, form.first_index + math.prod(form.shape) - 1
-        for outside in np.flatnonzero((x.indices < first) | (x.indices > last)):
-            file, number, _ = lines[int(np.searchsorted(x.indptr, outside, "right")) - 1]
-            raise InputError(
-                f"{file} line {number}: index {x.indices[outside]}, but the training data has {first} to "
-                f"{last}; to allow it, add it with the value 0 to a line of the training data"
+        if not (inside := (rows.columns >= first) & (rows.columns <= last)).all():
+            file, number, _ = lines[rows.rows[np.argmin(inside)]]
+            unseen = f"{file} line {number} has the index {rows.columns[np.argmin(inside)]}"
+            log.warning(
+                "warning: %s, but the training data has %d to %d; such features are ignored", unseen, first, last
             )
-    return Samples(SparseRows.of(x), y)
+            starts = np.concatenate([[0], np.cumsum(inside)])[rows.starts]
+            rows = SparseRows(starts, rows.columns[inside], rows.values[inside], last + 1)
+    return Samples(rows, y)
 
 
-def read(files: Sequence[File], form: Form | None, label_column: str | None) -> tuple[Samples, Form]:
+def read(files: Sequence[File], form: Form | None) -> tuple[Samples, Form]:
     lines, labels = ((file, *line) for file in files for line in file.lines()), []
 
     def blocks() -> Iterator[SparseRows]:
@@ -75,4 +96,4 @@ def read(files: Sequence[File], form: Form | None, label_column: str | None) -> 
 
 
 def inputs(file: File, form: Form) -> Any:
-    return read([file], form, None)[0].x
+    return read([file], form)[0].x

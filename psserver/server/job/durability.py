@@ -58,7 +58,8 @@ class Durability:
         self._queue: list[wal.Record | None] = []  # None begins a new segment
         self._queued, self._synced = Event(), Changes()
         self._writer: wal.Writer | None = None
-        self._failure: str | None = None
+        self._failure: str | None = None  # the latest
+        self._is_broken = False  # this segment
         self._checkpointed = -1  # a log is of use only after a checkpoint of its own generation
         self._logged = range(0)  # the latest steps that are in it without a gap
         self._cost = 0
@@ -95,7 +96,7 @@ class Durability:
             elif self._queue[0] is None:
                 del self._queue[0]
                 self._close()
-                self._failure = None
+                self._is_broken = False
             else:
                 count = next((place for place, record in enumerate(self._queue) if record is None), len(self._queue))
                 records, self._queue = list(filter(None, self._queue[:count])), self._queue[count:]
@@ -108,13 +109,15 @@ class Durability:
             self._writer = self._writer or wal.Writer(self._folder, Version(self._generation, first))
             self._writer.append(records)
 
-        if self._failure is None:
+        if not self._is_broken:
             try:
                 self._disk.run(write)
                 self._logged = range(self._logged.start if self._logged.stop == first else first, last + 1)
+                self._failure = None
             except (OSError, MemoryError) as error:
                 self._failure = f"the log in {self._folder} cannot be written: {first_line(error)}"
-        if self._failure is not None:
+                self._is_broken = True
+        if self._is_broken:
             self.want_checkpoint()  # which is then what makes these steps safe
         self._synced.announce()
 

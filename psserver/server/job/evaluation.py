@@ -93,8 +93,9 @@ class Evaluation:
     def _save(self, name: str) -> None:
         from psserver.keras import export
 
+        model = self._live.model
         with self._place.replacing(name) as path:
-            export.to_keras(self._live.model.keras, self._live.model.data.classes, path)
+            export.to_keras(model.keras, model.data.classes, model.data.form, path)
 
     def _check(self, point: Point) -> None:
         log.info("after epoch %d: %s", point["epoch"], scores_text(point))

@@ -1,6 +1,7 @@
 """Everything before a ps listens: its data, model and rules, and whether a checkpoint is of this job."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ from psserver.wire import codecs
 
 if TYPE_CHECKING:
     from psserver.keras.served import ServedModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -148,13 +151,24 @@ def _open_model(job: Job, before: Description | None, device: str) -> "ServedMod
         job = dataclasses.replace(job, task=job.task or before.job.task)
     if providers.may_use_tensorflow(job.data) or providers.may_use_tensorflow(job.test_data):
         runtime.start(device, in_rounds=job.in_rounds)
-    data = load.for_job(job)
+    data = load.for_job(job, like=None if before is None else _form_to_resume(job, before))
     if before is not None and data.signature != before.data_signature:
         raise _mismatch("data", job, before.job, f"{data.signature}, expected {before.data_signature}")
     runtime.start(device, in_rounds=job.in_rounds)
+    from psserver.keras import definition
     from psserver.keras.served import ServedModel
 
+    if before is None and (shape := definition.picture_shape(job, data)) is not None:
+        log.info("the images are read at the model's own size, %d by %d", shape[1], shape[0])
+        data = load.for_job(job, like=dataclasses.replace(data.form, shape=shape))
     return ServedModel.of(job, data)
+
+
+def _form_to_resume(job: Job, before: Description) -> Form | None:
+    for flag in ("label_column", "drop_columns", "image_size"):
+        if getattr(job, flag) != getattr(before.job, flag):
+            raise _mismatch(flag, job, before.job)
+    return before.form
 
 
 def _check_resumable(now: Prepared, before: Description, checkpoint: Checkpoint) -> None:

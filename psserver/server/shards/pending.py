@@ -4,6 +4,8 @@ import math
 import time
 from typing import NamedTuple
 
+import gevent
+
 import idl
 from psserver import limits
 from psserver.errors import InputError, PSError
@@ -17,6 +19,7 @@ from psserver.tensors.layout import Array, Version
 from psserver.wire import blobs
 
 _ABANDONED_SECONDS = 3.0  # a commit follows its deposits at once
+_POLL_SECONDS = 0.02
 _STATES = 4  # a checkpoint's and a snapshot's, and those of tries that failed
 
 
@@ -30,7 +33,8 @@ class PendingSlices:
     def __init__(self, generation: int, transfers: Transfers, capacity: int) -> None:
         self.generation, self.transfers = generation, transfers
         self.deposits: ExpiringBuffer[str, Update] = ExpiringBuffer(capacity, math.inf, time.monotonic)
-        self._origins: dict[str, _Origin] = {}  # oldest first
+        self._origins: dict[str, _Origin] = {}
+        self._latest: dict[str, str] = {}  # each session's key
         self._offers: ExpiringBuffer[int, Reply] = ExpiringBuffer(capacity, limits.COLLECT_SECONDS, time.monotonic)
         # Apart, so that no download can push out a state, whatever its size.
         self._states: ExpiringBuffer[int, Reply] = ExpiringBuffer(_STATES * MIB, limits.COLLECT_SECONDS, time.monotonic)
@@ -41,8 +45,12 @@ class PendingSlices:
         if not 0 < len(key) <= limits.NAME_CHARACTERS:
             raise InputError(f"a deposit's key has 1 to {limits.NAME_CHARACTERS} characters")
         update = self.transfers.receive(peer, upload)
+        self._latest[session], deadline = key, time.monotonic() + 2 * _ABANDONED_SECONDS
+        # A client that tried again at once would fill the room on one shard while that on another is taken.
+        while not self.deposits.has_room(update.nbytes) and time.monotonic() < deadline:
+            gevent.sleep(_POLL_SECONDS)
         self.deposits.put(key, update, update.nbytes)
-        self._origins[key] = _Origin(peer, session, time.monotonic())
+        self._origins[key], self._latest[session] = _Origin(peer, session, time.monotonic()), key
         return update
 
     def offer(self, ticket: int, reply: Reply) -> None:
@@ -71,8 +79,9 @@ class PendingSlices:
         """The keys of the deposits whose clients seem to have given up. Only ps 0 may drop them."""
         self._offers.expire()
         self._states.expire()
-        latest, now = {origin.session: key for key, origin in self._origins.items()}, time.monotonic()
         self._origins = {key: origin for key, origin in self._origins.items() if key in self.deposits}
+        latest = self._latest = {origin.session: self._latest[origin.session] for origin in self._origins.values()}
+        now = time.monotonic()
         return [
             key
             for key, (peer, session, at) in self._origins.items()

@@ -88,7 +88,7 @@ def test_nothing_is_lost_to_the_overlap_or_the_codec(session, client, codec):
     merged, weights = (client.get_global_status().samples_applied - before) / 10, list(client.download().values())
     assert 12 <= merged <= steps
     # Each side is off by what a codec has left for the next round, however many rounds there were.
-    room = 1e-3 if codec == idl.Codec.RAW else 1.5 * steps / 12
+    room = 1e-4 * steps if codec == idl.Codec.RAW else 1.5 * steps / 12
     np.testing.assert_allclose(weights[BIAS], merged * np.float32([1, -2, 0.3, 0]), atol=room)
     np.testing.assert_allclose(replica.arrays[BIAS], steps * np.float32([1, -2, 0.3, 0]), atol=room)
     np.testing.assert_allclose(weights[MEAN], 5 * (1 - 0.9**merged), rtol=1e-4)

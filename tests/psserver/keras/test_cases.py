@@ -114,5 +114,5 @@ def test_named_classes_find_their_outputs_in_an_export_and_are_otherwise_warned_
     names, model = np.array([f"kind {letter}" for letter in "abcdefghijkl"]), pretrained(tmp_path, list(range(12)))
     prepared(tmp_path, CLASS > 9, names[CLASS])
     assert "12 outputs for 2 classes, which take the first: kind k is 0, kind l is 1" in caplog.text
-    export.to_keras(model, names.tolist(), tmp_path / "trained.keras")
+    export.to_keras(model, names.tolist(), None, tmp_path / "trained.keras")
     assert prepared(tmp_path, CLASS > 9, names[CLASS]).model.evaluate()["test_accuracy"] == 1

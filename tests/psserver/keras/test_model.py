@@ -36,7 +36,7 @@ def test_cnn_has_under_a_million_parameters_on_28_by_28():
 def test_built_in_model_takes_rows_and_images_and_survives_saving(tmp_path, name, shape):
     samples = Samples(np.random.default_rng(0).random((6, *shape)) * (np.arange(shape[-1]) * 1000), np.arange(6) % 2)
     model = ServedModel.of(Job(model=name, seed=0), Dataset(samples, samples, ("a", "b")))
-    export.to_keras(model.keras, (), tmp_path / "m.keras")
+    export.to_keras(model.keras, (), None, tmp_path / "m.keras")
     outputs = keras.saving.load_model(tmp_path / "m.keras")(samples.x)
     np.testing.assert_allclose(outputs, model.infer(samples.x), atol=1e-6)
     assert np.min(outputs) > 0.01  # so the inputs were scaled
@@ -62,7 +62,7 @@ def test_models_with_the_same_shapes_are_told_apart(data):
 
 def test_saved_model_is_a_model_to_train(data, tmp_path):
     model = served(data, "small")
-    export.to_keras(model.keras, (), tmp_path / "m.keras")
+    export.to_keras(model.keras, (), None, tmp_path / "m.keras")
     job = Job(model=str(tmp_path / "m.keras"), seed=1)
     loaded = ServedModel.of(job, data)
     assert loaded.evaluate() == model.evaluate()

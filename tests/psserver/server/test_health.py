@@ -94,7 +94,7 @@ def test_launcher_that_cannot_print_still_trains(tmp_path):
 
 
 def test_shard_whose_state_passes_max_in_flight_is_checkpointed(daemons):
-    leader, _ = daemons.shards(2, "--model=none", "--optimizer=adam", "--max-in-flight=1", "--checkpoint-every=0.01")
+    leader, _ = daemons.shards(2, "--model=none", "--optimizer=adam", "--max-in-flight=30", "--checkpoint-every=0.01")
     big = np.ones(7_000_000, "f4")
     with Client(leader.address) as client:
         client.initialize({"w": big})

@@ -57,7 +57,8 @@ def test_log_cut_at_every_byte_keeps_all_that_was_synced_and_repeats_nothing(tmp
 
 def test_half_applied_update_reaches_no_checkpoint_and_no_later_upload(monkeypatch):
     rig = Rig()
-    assert rig.upload(session := rig.join("a")).outcome == APPLIED
+    session = rig.join("a")
+    assert rig.upload(session).outcome == APPLIED
     with monkeypatch.context() as patch:
         patch.setattr(Optimizer, "step", lambda *_: 1 / 0)
         with pytest.raises(PSError, match="goes back to what is on its disk"):
