@@ -16,10 +16,16 @@ test-slow: $(VENV)/.dev $(VENV)/.backends
 	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
 
 # Needs root. The namespace has only loopback, and everything in it ends with the tests.
-test-engines: $(VENV)/.dev $(VENV)/.engines
+test-engines: $(VENV)/.dev $(VENV)/.engines build/clients/.ready
 	unshare --net --pid --fork --mount-proc --kill-child sh -c \
 	  'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
 	   PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest -m engines "$$@"; exit $$?' - $(ARGS)
+
+# Other projects' clients, whose pins do not fit beside TensorFlow's.
+build/clients/.ready:
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install --quiet 'tritonclient[http]==2.75.0' kserve==0.21.0
+	@touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -280,6 +280,7 @@ class Status:
     epoch: int | None = ...
     epochs: int | None = ...
     trainers: int | None = ...
+    in_rounds: bool | None = ...
 
 Store: Any
 
@@ -300,6 +301,20 @@ class Batch:
 class Answer:
     version: Version
     outputs: Batch
+    classes: list[str]
+
+@dataclass(kw_only=True)
+class Values:
+    name: str
+    shape: list[int]
+    datatype: str
+    size: int
+
+@dataclass(kw_only=True)
+class Inferred:
+    version: Version
+    outputs: list[Values]
+    piece: Piece
     classes: list[str]
 
 Predict: Any

@@ -295,6 +295,7 @@ struct Status {
   18: optional i32 epoch,                   // that is under way, from 1
   19: optional i32 epochs,
   20: optional i32 trainers,                // workers that take data now
+  21: optional bool in_rounds,
 }
 
 service Store {

@@ -3,6 +3,7 @@
 One thread at a time: loading weights into a model is not atomic.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Named = dict[str, Array]
 
 BATCH_ROWS = 256
 
@@ -17,7 +19,7 @@ BATCH_ROWS = 256
 class Model(Protocol):
     def load(self, arrays: Sequence[Array]) -> None: ...
 
-    def infer(self, inputs: Array) -> Array: ...
+    def predict(self, inputs: Sequence[Array]) -> Named: ...
 
 
 class Inference:
@@ -31,8 +33,13 @@ class Inference:
             self._model.load(weights)
             self._loaded = version
 
-    def answer(self, requests: Sequence[Array]) -> list[Array]:
-        rows = requests[0] if len(requests) == 1 else np.concatenate(requests)
-        batches = (rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS))
-        outputs = np.concatenate([self._model.infer(batch) for batch in batches])
-        return np.split(outputs, np.cumsum([len(request) for request in requests])[:-1])
+    def answer(self, requests: Sequence[Sequence[Array]]) -> list[Named]:
+        """Each request has an array for each of the model's inputs."""
+        inputs = requests[0] if len(requests) == 1 else [np.concatenate(each) for each in zip(*requests, strict=True)]
+        starts = range(0, rows := len(inputs[0]), BATCH_ROWS)
+        parts = [self._model.predict([each[start : start + BATCH_ROWS] for each in inputs]) for start in starts]
+        outputs = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+        for name in (name for name, values in outputs.items() if values.shape[:1] != (rows,)):
+            raise ValueError(f"its output {name!r} has no row for each sample")
+        ends = list(itertools.accumulate((len(request[0]) for request in requests), initial=0))
+        return [{name: values[a:b] for name, values in outputs.items()} for a, b in itertools.pairwise(ends)]

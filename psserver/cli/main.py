@@ -7,8 +7,25 @@ from collections.abc import Callable
 from psserver.cli import bench, predict, queries, results, run, status
 from psserver.config import commands
 from psserver.config.job import POSITIVE, number
+from psserver.keras import runtime
 
 Action = Callable[[argparse.Namespace], None]
+
+
+def serve(args: argparse.Namespace) -> None:
+    from psserver.server import serving  # here, since every psctl command would pay for gevent
+
+    serving.serve(args)
+
+
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    commands.add_spec_flags(parser)
+    commands.add_serving_flags(parser)
+    add = parser.add_argument
+    add("--http-port", type=number(int, 0, 2**16), default=8501, metavar="PORT", help="default 8501")
+    add("--bind", metavar="HOST", help="default: the spec's address, or else 127.0.0.1")
+    add("--insecure", action="store_true", help="allow listening beyond loopback without a token")
+    add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="default auto")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -40,7 +57,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--watch", type=POSITIVE, nargs="?", const=1.0, metavar="SECONDS", help="and keep showing it")
     add_query(queries.forecast, "show which worker needs weights next, and when")
     sub = add_query(predict.predict, "run the live model on samples")
-    sub.add_argument("files", nargs="+", metavar="FILE", help="images, CSV, LIBSVM, .npy or IDX")
+    sub.add_argument("files", nargs="+", metavar="FILE", help="images, tables, LIBSVM, .npy or IDX")
     add_query(bench.bench, "measure the link to a ps (its own, without --cluster-spec) and the codecs")
     add_query(queries.stop, "checkpoint the job, and end the ps and its workers")
     sub = add_on_checkpoint(results.export, "write a checkpoint's model as .keras, a SavedModel or .npz")
@@ -49,7 +66,9 @@ def parser() -> argparse.ArgumentParser:
     sub = add_on_checkpoint(results.evaluate, "score a checkpoint's model")
     sub.add_argument("--test-data", "--data", metavar="D", help="default: the job's test data")
     sub.add_argument("--json", action="store_true", help="print JSON")
-    sub = add(results.report, "write the page of a finished job as one HTML file")
+    sub = add_on_checkpoint(serve, "serve a .keras file, or a job's newest checkpoint, over HTTP and Thrift")
+    _add_serve_flags(sub)
+    sub = add(results.report, "write the page of a finished or stopped job as one HTML file")
     sub.add_argument("source", metavar="DIR", help="the job's folder or URL")
     sub.add_argument("--output", "--out", "-o", metavar="FILE", help="default: report.html in the job's folder")
     return parser

@@ -13,6 +13,7 @@ from psserver.client.predict import PredictClient
 from psserver.config import commands
 from psserver.config.description import Description
 from psserver.config.form import fits
+from psserver.config.models import NO_MODEL
 from psserver.data import load
 from psserver.errors import PSError
 from psserver.observe import text
@@ -27,7 +28,11 @@ def predict(args: argparse.Namespace) -> None:
         job = Description.from_json(channel.call("describe").job)
     if job.form is None:
         plain = "this ps is a plain store (--model none), so it cannot predict"
-        raise PSError(f"the model of {job.script} has no single input of a fixed shape" if job.script else plain)
+        raise PSError(
+            plain
+            if job.job.model == NO_MODEL and not job.script
+            else "nothing says how this model's files are read; use PredictClient or HTTP"
+        )
     inputs, results = [pair for source in args.files for pair in load.inputs(source, job.form)], []
     # --timeout is for reaching the ps, not for the model's work.
     with PredictClient(commands.spec_from_flags(args), timeout=max(args.timeout, _PREDICT_SECONDS)) as client:
@@ -51,7 +56,7 @@ def _results(client: PredictClient, job: Description, file: str, samples: Any) -
     results = []
     for start, part in parts:
         answer = client.predict(np.asarray(part))
-        outputs = answer.outputs.reshape(len(answer.outputs), -1)
+        outputs = np.concatenate([each.reshape(len(each), -1) for each in _each(answer.outputs)], axis=1)
         chosen = outputs.argmax(axis=1) if outputs.shape[1] > 1 else (outputs[:, 0] > job.threshold).astype(int)
         classes = [job.classes[column] if column < len(job.classes) else "-" for column in chosen if job.classes]
         version = answer.version._asdict()
@@ -59,6 +64,10 @@ def _results(client: PredictClient, job: Description, file: str, samples: Any) -
             {"file": file, "first_row": start, "version": version, "classes": classes, "outputs": outputs.tolist()}
         )
     return results
+
+
+def _each(outputs: Any) -> Any:
+    return outputs.values() if isinstance(outputs, dict) else [outputs]
 
 
 def _table(results: list[dict[str, Any]], *, classes: bool) -> str:

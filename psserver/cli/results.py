@@ -14,58 +14,16 @@ from typing import Any
 import numpy as np
 
 from psserver.config import usercode
-from psserver.config.description import Description
 from psserver.config.flags import JobFlags
-from psserver.config.models import NO_MODEL, is_code
 from psserver.data import load
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError, first_line
 from psserver.keras import runtime
+from psserver.keras.saved import Saved, home_of
 from psserver.observe import page, summary
-from psserver.storage import folder, places, remote
+from psserver.storage import folder, places
 
 FORMATS = {"keras": ".keras", "savedmodel": "", "npz": ".npz"}
-
-
-class _Saved:
-    def __init__(self, source: str) -> None:
-        checkpoint = folder.find_checkpoint(source)
-        self.source, self.layout, self.step = source, checkpoint.layout, checkpoint.step
-        self.arrays = checkpoint.weights
-        self.description = Description.from_json(checkpoint.state["job"]["description"])
-        self._architecture = checkpoint.state["job"].get("architecture")
-
-    def require_model(self) -> None:
-        if self.description.job.model == NO_MODEL and not self.description.script:
-            raise InputError(
-                f"{self.source} is of a plain store, which has no model; its weights export with --format npz"
-            )
-
-    def own_code(self, name: str, flag: str) -> str:
-        """A file that a checkpoint names is run only where the checkpoint is on this machine too."""
-        if remote.is_url(self.source):
-            raise InputError(f"{self.source} was trained with {name}; name it with {flag} to run it")
-        return name
-
-    def network(self, given: str | None) -> Any:
-        """The Keras model, with these weights."""
-        runtime.start("cpu", in_rounds=self.description.job.in_rounds)
-        from psserver.keras import definition, inference, roles
-
-        job, given = self.description, given if is_code(given) else None
-        network = None if given else definition.from_architecture(self._architecture)
-        if job.script and not given:
-            with places.at(_home(self.source)).reading(folder.TEMPLATE) as path:
-                network = inference.load(path)
-        if network is None:
-            shape = job.form.shape if job.form else ()
-            network = definition.from_file(given or self.own_code(job.job.model, "--model"), shape, job.outputs)
-        if difference := roles.layout_of(network).difference(self.layout):
-            raise InputError(f"the model does not fit the weights in {self.source}: {difference}")
-        network.set_weights(self.arrays)
-        roles.adopt_statistics(network)
-        roles.apply_constraints(network)
-        return network
 
 
 def export(args: argparse.Namespace) -> None:
@@ -73,10 +31,10 @@ def export(args: argparse.Namespace) -> None:
     kind = args.format or (by_suffix if args.output else "keras")
     if kind is None or (args.output and FORMATS[kind] and by_suffix != kind):
         raise InputError(f"{args.output} must end in .keras or .npz to match its --format, or be a SavedModel's folder")
-    saved = _Saved(args.source)
+    saved = Saved(args.source)
     if kind != "npz":
         saved.require_model()
-    output, job = args.output or f"{_home(args.source)}/step-{saved.step}{FORMATS[kind]}", saved.description
+    output, job = args.output or f"{home_of(args.source)}/step-{saved.step}{FORMATS[kind]}", saved.description
     with _writing(output) as path:
         if kind == "npz":
             classes: dict[str, Any] = {"classes": np.array(job.classes)} if job.classes else {}
@@ -100,12 +58,6 @@ def _write_npz(path: Path, arrays: dict[str, Any]) -> None:
                 np.lib.format.write_array(member, array)
 
 
-def _home(source: str) -> str:
-    """The job's folder."""
-    is_file = source.lower().endswith(".ckpt") or Path(source).is_file()
-    return source.rpartition("/")[0] or "." if is_file else source.rstrip("/")
-
-
 @contextlib.contextmanager
 def _writing(output: str) -> Iterator[Path]:
     """A path for a file or a folder, which is moved to `output` once it is whole."""
@@ -123,7 +75,7 @@ def _writing(output: str) -> Iterator[Path]:
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    saved = _Saved(args.source)
+    saved = Saved(args.source)
     saved.require_model()
     job = saved.description
     if job.script or job.form is None:
@@ -151,11 +103,23 @@ def evaluate(args: argparse.Namespace) -> None:
         print(f"step {saved.step:,} on {len(data.test):,} samples: {summary.scores_text(scores)}")
 
 
+def _latest_document(source: str) -> dict[str, Any]:
+    """The summary, unless the job was stopped before it wrote one or has gone on since."""
+    from psserver.server.job import stopped
+
+    checkpoint = folder.Folder(source).load() if folder.Folder(source).newest() else None
+    if checkpoint is None or summary.FILE in places.at(source).names():
+        document = summary.read(source)
+        if checkpoint is None or document["version"]["step"] >= checkpoint.step:
+            return document
+    return stopped.document(checkpoint)
+
+
 def report(args: argparse.Namespace) -> None:
     try:
-        html = page.render(summary.read(args.source), live=False)
+        html = page.render(_latest_document(args.source), live=False)
     except FileNotFoundError:
-        raise InputError(f"{args.source} has no {summary.FILE}; a job writes it when it finishes") from None
+        raise InputError(f"{args.source} has no {summary.FILE} and no checkpoint") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"cannot read the {summary.FILE} in {args.source}: {cause}") from None

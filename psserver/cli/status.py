@@ -11,8 +11,9 @@ from psserver.errors import PSError
 from psserver.observe import figures, text
 from psserver.observe.status import Status
 
+_EVENTS = 5
 _CLEAR = "\x1b[H\x1b[J"
-_FIRST_LINE = ("progress", "samples", "time left", "training time", "samples/s")
+_FIRST_LINE = ("progress", "epoch", "samples", "time left", "training time", "samples/s")
 
 
 def status(args: argparse.Namespace) -> None:
@@ -37,13 +38,13 @@ def status(args: argparse.Namespace) -> None:
 
 
 def status_text(now: Status) -> str:
-    first = [f"{now.state} at step {now.version.step:,}"]
+    first = [f"{now.state if now.state != 'training' else figures.state(now.as_json())} at step {now.version.step:,}"]
     second: list[str] = []
     for name, value in figures.headline(now.as_json()).items():
         (first if name in _FIRST_LINE else second).append(f"{name} {value}")
     lines = [*(f"PROBLEM: {each['reason']}" for each in now.problems), ", ".join(first), ", ".join(second)]
     if now.workers:
-        lines += ["", text.columns(figures.HEADER, figures.rows(now.workers), left=3)]
+        lines += ["", text.columns(*figures.table(now.as_json()), left=3)]
     if now.shards:
         rows = [
             [
@@ -55,4 +56,6 @@ def status_text(now: Status) -> str:
             for index, shard in enumerate(now.shards)
         ]
         lines += ["", text.columns(("shard", "address", "up", "down"), rows, left=2)]
+    if now.problems:
+        lines += ["", *(f"{text.clock(event['time'])} {event['text']}" for event in now.events[-_EVENTS:])]
     return "\n".join([*lines, *([""] if now.diagnosis else []), *now.diagnosis])

@@ -6,6 +6,7 @@ import dataclasses
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -45,9 +46,27 @@ def add_server_flags(parser: argparse.ArgumentParser, default_servers: str) -> N
         metavar="N",
         help=f"shards of the weights ({default_servers})",
     )
-    add("--http-port", type=number(int, 0, 2**16), metavar="PORT", help="serve the live page, /metrics and /healthz")
+    add(
+        "--http-port",
+        type=number(int, 0, 2**16),
+        metavar="PORT",
+        help="serve the live page, /metrics, /healthz and the model",
+    )
     add("--bind", metavar="HOST", help="listen here instead of on the spec's address")
     add("--insecure", action="store_true", help="allow listening beyond loopback without a token")
+
+
+def _model_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of letters, digits, dots and hyphens")
+    return text
+
+
+def add_serving_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--name", type=_model_name, default="model", help="of the model in HTTP's routes (default model)")
+    add("--tls-cert", metavar="FILE", help="serve TLS with this certificate chain (PEM)")
+    add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
 
 
 def spec_from_flags(args: argparse.Namespace) -> ClusterSpec:

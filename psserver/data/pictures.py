@@ -64,26 +64,28 @@ def look(file: File, *, thoroughly: bool) -> Facts:
 def pixels(file: File, form: Form) -> Array:
     if len(shape := form.shape) < 2 or shape[2:] not in ((), (1,), (3,)):
         raise InputError(f"{file} is an image, but the training samples have shape {shape}")
-    size = shape[1], shape[0]
     with _opened(file) as opened:
         if form.pixel_bits:  # a JPEG decodes several times as fast at a fraction of its size
-            opened.draft(None, (2 * max(size),) * 2)
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith(("I", "F")):
-            if (levels := np.asarray(image)).dtype.kind == "f" or not 0 <= levels.min() <= levels.max() < 1 << 16:
-                raise InputError(
-                    f"{file} has pixels of mode {image.mode}, which have no set range; save it with 8 or 16 bits"
-                )
-            if form.pixel_bits == 16:
-                resized = Image.fromarray(levels.astype(np.float32)).resize(size, Image.Resampling.BILINEAR)
-                return np.broadcast_to(
-                    np.rint(np.asarray(resized)).astype(np.uint16).reshape(*shape[:2], *[1] * len(shape[2:])), shape
-                )
-            image = Image.fromarray((levels >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB" if shape[2:] == (3,) else "L")
-        values = np.asarray(image.resize(size, Image.Resampling.BILINEAR)).reshape(shape)
+            opened.draft(None, (2 * max(shape[:2]),) * 2)
+        return conformed(ImageOps.exif_transpose(opened), form)
+
+
+def conformed(image: Image.Image, form: Form) -> Array:
+    """At the size, and with the channels and bits, of the training data."""
+    shape, size = form.shape, (form.shape[1], form.shape[0])
+    if image.mode.startswith(("I", "F")):
+        if (levels := np.asarray(image)).dtype.kind == "f" or not 0 <= levels.min() <= levels.max() < 1 << 16:
+            raise ValueError(f"it has pixels of mode {image.mode}, which have no set range; save it with 8 or 16 bits")
+        if form.pixel_bits == 16:
+            resized = Image.fromarray(levels.astype(np.float32)).resize(size, Image.Resampling.BILINEAR)
+            return np.broadcast_to(
+                np.rint(np.asarray(resized)).astype(np.uint16).reshape(*shape[:2], *[1] * len(shape[2:])), shape
+            )
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB" if shape[2:] == (3,) else "L")
+    values = np.asarray(image.resize(size, Image.Resampling.BILINEAR)).reshape(shape)
     return values * np.uint16(257) if form.pixel_bits == 16 else values
 
 

@@ -1,15 +1,18 @@
-"""Inference with a model alone, where there is no data to learn its inputs from."""
+"""Inference with a model alone, of any number of inputs and outputs. One thread at a time, but for `prepare`."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from psserver import limits
-from psserver.config.form import fits
+from psserver.config.form import Form
+from psserver.data import raw
+from psserver.data.raw import Spec
 from psserver.errors import InputError, first_line
 from psserver.keras import roles
 from psserver.keras.weights import Weights
@@ -21,39 +24,98 @@ def load(path: Path) -> Any:
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:
-        raise InputError(f"Keras cannot load the model without the script's own code: {first_line(error)}") from None
+        raise InputError(
+            f"Keras cannot load {path.name} without the code of its own layers: {first_line(error)}"
+        ) from None
 
 
-def conformed(inputs: Array, shape: tuple[int, ...]) -> Array:
-    """A caller's samples as a batch of this shape. It runs no op, so any thread may call it."""
-    if not (inputs.ndim and fits(inputs.shape[1:], shape)):
-        if not fits(inputs.shape, shape):
-            raise InputError(f"the input has shape {inputs.shape}, expected samples of shape {shape}")
-        inputs = inputs[None]
-    if not 0 < len(inputs) <= limits.PREDICT_ROWS:
-        raise InputError(f"the input has {len(inputs):,} samples, expected 1 to {limits.PREDICT_ROWS:,}")
-    if inputs.dtype.kind == "f" and not (math.isfinite(inputs.min()) and math.isfinite(inputs.max())):
-        raise InputError("the input holds NaN or Inf")
-    return inputs.reshape(len(inputs), *shape)
+def _plain_dtype(dtype: object) -> str:
+    """NumPy has no bfloat16."""
+    return {"bfloat16": "float32", "object": raw.TEXT}.get(str(dtype), str(dtype))
 
 
 class Predictor:
-    classes: tuple[str, ...] = ()
+    def __init__(
+        self, network: Any, classes: Sequence[str] = (), form: Form | None = None, dtype: str = "float32"
+    ) -> None:
+        """`form` and `dtype` describe the input of a model that declares none."""
+        self.classes, self.form, self._network = tuple(classes), form, network
+        own = getattr(network, "_functional", None) or network  # a Sequential keeps its graph there
+        self._structure = getattr(own, "_inputs_struct", None)
+        self._output_names = getattr(own, "output_names", None) or ()
+        self.inputs = [Spec("input", form.shape if form else None, dtype)]
+        if self._structure is not None:
+            named = _named(self._structure, [each.name for each in keras.tree.flatten(self._structure)])
+            self.inputs = [Spec(name, tuple(each.shape[1:]), _plain_dtype(each.dtype)) for name, each in named.items()]
+        self._symbolic_outputs = getattr(own, "_outputs_struct", None)
+        self._pass: Any = None
 
-    def __init__(self, network: Any) -> None:
-        inputs, outputs = (getattr(network, side, None) or [None] for side in ("inputs", "outputs"))
-        if max(len(inputs), len(outputs)) > 1 or getattr(inputs[0], "dtype", None) == "string":
-            raise InputError("predict serves a model with one input of numbers and one output")
-        self._network, self._shape = network, (None,) if inputs[0] is None else tuple(inputs[0].shape[1:])
-        self._weights = Weights(network, roles.layout_of(network))
+    @property
+    def predictor(self) -> "Predictor":
+        """As a `ServedModel` has one."""
+        return self
 
-    def conform(self, inputs: Array) -> Array:
-        return conformed(inputs, inputs.shape[1:] if None in self._shape else self._shape)
+    @functools.cached_property
+    def outputs(self) -> list[Spec]:
+        """Empty if the model does not declare them and takes no sample of zeros."""
+        found = {} if self._symbolic_outputs is None else _named(self._symbolic_outputs, self._output_names)
+        with contextlib.suppress(Exception):
+            found = found or self.predict(self._zeros())
+        return [Spec(name, tuple(each.shape[1:]), _plain_dtype(each.dtype)) for name, each in found.items()]
+
+    def _zeros(self) -> list[Array]:
+        shapes = [(1, *(size or 1 for size in spec.shape or ())) for spec in self.inputs]
+        return [
+            np.full(shape, b"", object) if spec.dtype == raw.TEXT else np.zeros(shape, spec.dtype)
+            for spec, shape in zip(self.inputs, shapes, strict=True)
+        ]
+
+    def warm_up(self) -> None:
+        """So that no caller waits for the trace."""
+        with contextlib.suppress(Exception):
+            self.predict(self._zeros())
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        return Weights(self._network, roles.layout_of(self._network))
 
     def load(self, arrays: Sequence[Array]) -> None:
-        if self._weights.write(arrays):
-            self._network.make_predict_function(force=True)
-        roles.apply_constraints(self._network)
+        """With none, it keeps the weights that it has."""
+        if arrays:
+            if self._weights.write(arrays):
+                self._pass = None
+            roles.apply_constraints(self._network)
 
-    def infer(self, inputs: Array) -> Array:
-        return np.asarray(self._network.predict_on_batch(inputs))
+    def prepare(self, given: Mapping[str, Array]) -> list[Array]:
+        return raw.prepared(given, self.inputs, self.form)
+
+    def predict(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        self._pass = self._pass or self._traced()
+        outputs = _named(self._pass(*inputs), self._output_names)
+        arrays = {name: np.asarray(values) for name, values in outputs.items()}
+        return {
+            name: v.astype(np.float32) if v.dtype.itemsize == 2 and v.dtype.kind in "fV" else v
+            for name, v in arrays.items()
+        }
+
+    def _packed(self, inputs: Sequence[Any]) -> Any:
+        return inputs[0] if self._structure is None else keras.tree.pack_sequence_as(self._structure, list(inputs))
+
+    def _traced(self) -> Any:
+        if keras.backend.backend() != "tensorflow":
+            self._network.make_predict_function(force=True)
+            return lambda *inputs: self._network.predict_on_batch(self._packed(inputs))
+        call = tf.function(lambda *inputs: self._network(self._packed(inputs), training=False), reduce_retracing=True)
+        if any(spec.shape is None for spec in self.inputs) or tf.config.functions_run_eagerly():
+            return lambda *inputs: call(*map(tf.constant, inputs))
+        concrete = call.get_concrete_function(*(tf.TensorSpec((None, *(s.shape or ())), s.dtype) for s in self.inputs))
+        return lambda *inputs: concrete(*map(tf.constant, inputs))
+
+
+def _named(structure: Any, names: Sequence[str]) -> dict[str, Any]:
+    """In Keras's flat order."""
+    leaves = keras.tree.flatten(structure)
+    if isinstance(structure, Mapping) or len(set(names)) != len(leaves):
+        paths = (path for path, _ in keras.tree.flatten_with_path(structure))
+        names = ["/".join(map(str, path if isinstance(structure, Mapping) else ("output", *path))) for path in paths]
+    return dict(zip(names, leaves, strict=True))

@@ -76,6 +76,7 @@ class ServedModel(Model):
         roles.apply_constraints(self.keras)
 
     def trace(self) -> None:
+        self._predictor: inference.Predictor | None = None
         self._infer = self.compiled(lambda x: self.keras(x, training=False), labelled=False)
         self._score = self.compiled(self._loss_and_outputs, labelled=True)
 
@@ -84,8 +85,16 @@ class ServedModel(Model):
         self.keras.compute_metrics(x, y, outputs)
         return self.loss(x, y, outputs, training=False), outputs
 
-    def conform(self, inputs: Array) -> Array:
-        return inference.conformed(inputs, self.input_shape)
+    @property
+    def predictor(self) -> inference.Predictor:
+        """For callers of predict. It is traced when the first one asks."""
+        if self._predictor is None:
+            dtype = definition.input_dtype(self.data)
+            self._predictor = inference.Predictor(self.keras, self.data.classes, self.data.form, dtype)
+        return self._predictor
+
+    def predict(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return self.predictor.predict(inputs)
 
     def infer(self, inputs: Array) -> Array:
         return np.asarray(self._infer(self.inputs(inputs)))

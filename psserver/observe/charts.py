@@ -1,4 +1,4 @@
-"""The page's charts, as SVG that needs no script. Colours come from the page's classes."""
+"""The page's charts that are not over time, as SVG. Colours come from the page's classes."""
 
 import math
 from collections.abc import Sequence
@@ -53,13 +53,13 @@ def _frame(label: str, caption: str, y: _Axis, ticks: Sequence[tuple[float, str]
     )
 
 
-def plot(label: str, caption: str, series: Sequence[Series], *, from_zero: bool = True) -> Element | None:
+def plot(label: str, caption: str, series: Sequence[Series]) -> Element | None:
     """None if there is nothing to draw."""
     series = [s._replace(points=[p for p in s.points if abs(p[0]) + abs(p[1]) < 1e100]) for s in series]
     if not (points := [point for each in series for point in each.points]):
         return None
     xs, ys = zip(*points, strict=True)
-    x, y = _Axis(0, max(xs), _LEFT, _RIGHT), _Axis(min(0, *ys) if from_zero else min(ys), max(ys), _BOTTOM, _TOP)
+    x, y = _Axis(0, max(xs), _LEFT, _RIGHT), _Axis(min(0, *ys), max(ys), _BOTTOM, _TOP)
     marks = []
     for style, own, joined in series:
         if joined:

@@ -9,6 +9,8 @@ from psserver.observe.diagnosis import diagnose
 from psserver.phases import PARTS
 from psserver.tensors.layout import Version
 
+HELPS = 0.05  # of the busiest worker's samples, or of the fastest one's speed
+
 
 @dataclass(frozen=True)
 class Status:
@@ -44,10 +46,12 @@ class Status:
     epoch: int | None = None
     epochs: int | None = None
     trainers: int | None = None
+    in_rounds: bool = False
 
     @classmethod
     def of(cls, message: idl.Status) -> "Status":
         workers = [_worker(worker) for worker in message.workers]
+        workers = with_shares(workers) if message.in_rounds else workers
         found, rate = diagnose(workers, message.service_seconds), message.samples_per_second
         left = (message.samples_total or 0) - message.totals.samples_applied
         return cls(
@@ -75,6 +79,7 @@ class Status:
             epoch=message.epoch,
             epochs=message.epochs,
             trainers=message.trainers,
+            in_rounds=bool(message.in_rounds),
             stopwatch=to_plain(message.stopwatch),
             **_totals(message.totals),
         )
@@ -84,6 +89,23 @@ class Status:
             "version": self.version._asdict(),
             "checkpoint": self.checkpoint and self.checkpoint._asdict(),
         }
+
+
+def with_shares(workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each with its share of the samples, the share of its time that it waits, and whether it helps."""
+    samples, steps = [w["samples_applied"] for w in workers], [sum(w["step"].values()) for w in workers]
+    total, most, fastest = sum(samples), max(samples, default=0), min(filter(None, steps), default=0)
+    return [
+        worker
+        | {
+            "share": count / max(1, total),
+            "waiting": 1 - (worker["step"]["data"] + worker["step"]["compute"]) / step if step else None,
+            # One that joined late has few samples, and is judged by its speed.
+            "helps": bool(count)
+            and (count >= HELPS * most or (worker["state"] == "active" and 0 < HELPS * step <= fastest)),
+        }
+        for worker, count, step in zip(workers, samples, steps, strict=True)
+    ]
 
 
 def _totals(totals: idl.Totals) -> dict[str, Any]:

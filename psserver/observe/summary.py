@@ -1,6 +1,7 @@
 """What a job leaves to read: summary.json, the closing tables, and advice if workers waited."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,14 +11,13 @@ from psserver import timing
 from psserver.config.description import Description
 from psserver.config.job import Job
 from psserver.config.models import traits
-from psserver.observe.status import Status
+from psserver.observe.status import HELPS, Status
 from psserver.storage import places
 
 FILE = "summary.json"
 
 _TOO_MUCH_WAITING = 0.2
 _LISTED = 10  # classes
-_HELPS = 0.05
 _WORTH_ADVICE_SECONDS = 30
 _RELAPSE_LOSS_FACTOR, _RELAPSE_ACCURACY_DROP = 2.0, 0.02
 
@@ -28,6 +28,7 @@ def document(status: idl.Status, description: Description, scores: dict[str, flo
         "job": description.job.as_dict(),
         "optimizer": {"name": description.own_optimizer} if description.own_optimizer else vars(description.optimizer),
         "classes": description.classes,
+        "time": time.time(),
         **({"script": description.script} if description.script else {}),
     }
     return {**scores, **fields, "advice": advice(status, description.job, fields["bottleneck"]), **settings}
@@ -61,7 +62,7 @@ def closing_lines(summary: dict[str, Any], folder: str, *, has_model: bool = Tru
         *(_shares(summary["workers"]) if in_rounds else ()),
         summary["advice"],
         better and f"best.keras is from after epoch {best['epoch']}, at test loss {best['test_loss']:.4f}",
-        None if "script" in summary else _relapse(summary),
+        relapse(summary),
         f"wrote {'model.keras and ' * has_model}summary.json to {folder}",
         scores_text(summary),
     ]
@@ -78,15 +79,15 @@ def _shares(workers: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = [
         "shares of the work: " + ", ".join(f"{name} {n / max(1, samples.total()):.0%}" for name, n in samples.items())
     ]
-    if idle := [name for name, count in samples.items() if count < _HELPS * max(samples.values())]:
-        lines.append(f"did not help, with under {_HELPS:.0%} of the busiest worker's samples: {', '.join(idle)}")
+    if idle := [name for name, count in samples.items() if count < HELPS * max(samples.values())]:
+        lines.append(f"did not help, with under {HELPS:.0%} of the busiest worker's samples: {', '.join(idle)}")
     return lines
 
 
-def _relapse(summary: dict[str, Any]) -> str | None:
+def relapse(summary: dict[str, Any]) -> str | None:
     """A warning if the job ended far below an earlier version that was not kept."""
-    scored = [point for point in summary["evaluations"] if point["test_loss"] is not None]
-    if summary["best"] or not scored:
+    scored = [point for point in summary["evaluations"] if point.get("test_loss") is not None]
+    if summary["best"] or not scored or "script" in summary or "test_loss" not in summary:
         return None
     earlier = min(scored, key=lambda point: point["test_loss"])
     loss, accuracy = summary["test_loss"], summary["test_accuracy"]

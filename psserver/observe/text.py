@@ -1,6 +1,7 @@
 """Tables, sizes and times as people read them."""
 
 import sys
+import time
 from collections.abc import Sequence
 
 
@@ -28,6 +29,11 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def clock(seconds: float, *, dated: bool = False) -> str:
+    """In this machine's time zone."""
+    return time.strftime("%Y-%m-%d %H:%M %Z" if dated else "%H:%M:%S", time.localtime(seconds))
 
 
 def milliseconds(seconds: float) -> str:

@@ -2,26 +2,20 @@
 
 import argparse
 import contextlib
-import ipaddress
 import logging
-import resource
 import socket
-import ssl
 import sys
 import warnings
-from pathlib import Path
 
-import gevent.ssl
-
-from psserver import limits
 from psserver.config import addresses, commands
 from psserver.config.flags import JobFlags
 from psserver.config.job import COUNT, POSITIVE, new_run_folder, number
 from psserver.config.security import Credentials
 from psserver.config.spec import Address
-from psserver.errors import InputError, first_line
+from psserver.errors import InputError
 from psserver.keras import runtime
 from psserver.limits import MIB
+from psserver.server import access
 from psserver.server.daemon import FirstPs, follow
 from psserver.server.job import durability, settings
 from psserver.server.job.preparation import Prepared, prepare
@@ -47,8 +41,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="auto|cpu|gpu:N",
         help="for inference (default cpu)",
     )
-    add("--tls-cert", metavar="FILE", help="serve TLS with this certificate chain (PEM)")
-    add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
+    commands.add_serving_flags(parser)
     add("--max-connections", type=COUNT, default=policy.max_connections, metavar="N", help="default %(default)s")
     add("--max-in-flight", type=COUNT, default=4096, metavar="MIB", help="of all blobs (default %(default)s)")
     add("--stall-timeout", type=POSITIVE, default=policy.stall_timeout, metavar="SECONDS", help="default %(default)g")
@@ -59,7 +52,9 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     commands.start_daemon()
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"psserver\.(optim|store)")  # checkpoints tell of it
+    warnings.filterwarnings(
+        "ignore", category=RuntimeWarning, module=r"psserver\.(optim|store)"
+    )  # checkpoints tell of it
     return commands.run("ps-daemon", lambda: _serve(args))
 
 
@@ -73,15 +68,15 @@ def _serve(args: argparse.Namespace) -> None:
     # A shard that the spec does not list takes a free port, and tells ps 0.
     address = spec.ps[index] if index < len(spec.ps) else Address(addresses.own_towards(spec.ps[0].host), 0)
     credentials = Credentials.of(spec)
-    policy = listener.Policy(args.max_connections, args.stall_timeout, _tls(args, spec.tls_ca))
+    policy = listener.Policy(args.max_connections, args.stall_timeout, access.tls(args, spec.tls_ca))
     if shards > 1 and policy.tls is not None and spec.tls_ca is None:
         raise InputError("shards call each other, so with --tls-cert each needs --tls-ca too")
     host = args.bind.strip("[]") if args.bind else address.host
     if not args.bind and args.cluster_spec is None and (credentials.token or args.insecure):
         host = addresses.wildcard_for(host)
     sock = listener.bind(Address(host, address.port))
-    check_exposure(sock.getsockname()[0], credentials.token, insecure=args.insecure)
-    _allow_descriptors(2 * args.max_connections + 256)
+    access.check_exposure(sock.getsockname()[0], credentials.token, insecure=args.insecure)
+    access.allow_descriptors(args.max_connections)
     address = address._replace(port=sock.getsockname()[1])
     options = Options(address, index, shards, policy, credentials, args.max_in_flight * MIB, args.exit_when_done)
     if index:
@@ -89,10 +84,12 @@ def _serve(args: argparse.Namespace) -> None:
         return
     page = None if args.http_port is None else listener.bind(Address(host, args.http_port))
     job = JobFlags.from_arguments(args).over(spec.job).over(JobFlags(workers=len(spec.workers) or None))
-    _lead(job, args.device, options, sock, page)
+    _lead(job, args, options, sock, page)
 
 
-def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, page: socket.socket | None) -> None:
+def _lead(
+    job: JobFlags, args: argparse.Namespace, options: Options, sock: socket.socket, page: socket.socket | None
+) -> None:
     with contextlib.ExitStack() as stack:
 
         def claim(name: str) -> Folder:
@@ -105,7 +102,7 @@ def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, pag
             folder = claim(out)
             if (checkpoint := folder.load()) is not None:
                 durability.recover(checkpoint, out)
-        prepared = prepare(job.over(JobFlags(out=out)), checkpoint, device)
+        prepared = prepare(job.over(JobFlags(out=out)), checkpoint, args.device)
         _announce(prepared)
         # A folder of our own naming is made only once the job is known to be sound.
         folder = folder or claim(out)
@@ -114,7 +111,7 @@ def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, pag
         daemon = FirstPs(prepared.identified(folder), folder, checkpoint, options)
         del checkpoint  # or the first weights would never be freed
         if page is not None:
-            _serve_page(page, daemon, options)
+            _serve_page(page, daemon, args.name, options)
         with contextlib.suppress(StartAgain):
             daemon.serve(sock)
             return
@@ -122,10 +119,8 @@ def _lead(job: JobFlags, device: str, options: Options, sock: socket.socket, pag
     commands.exec_daemon("psserver.server.command", [*sys.argv[1:], f"--out={out}"])
 
 
-def _serve_page(sock: socket.socket, daemon: FirstPs, options: Options) -> None:
-    from psserver.server.services import http
-
-    http.serve(sock, daemon.results, options)
+def _serve_page(sock: socket.socket, daemon: FirstPs, name: str, options: Options) -> None:
+    daemon.serve_http(sock, name)
     scheme = "http" if options.policy.tls is None else "https"
     password = "" if options.credentials.token is None else "; its password is the token"
     log.info("the page is at %s://%s/%s", scheme, Address(options.address.host, sock.getsockname()[1]), password)
@@ -146,48 +141,6 @@ def _announce(prepared: Prepared) -> None:
         )
     log.info("%s", settings.announce(job, prepared.description.optimizer, prepared.description.own_optimizer))
     log.info("checkpoints and results go to %s", job.out)
-
-
-def check_exposure(host: str, token: str | None, *, insecure: bool) -> None:
-    if token is None and not insecure and not ipaddress.ip_address(host).is_loopback:
-        raise InputError(
-            f"listening on {host} without a token would let anyone change the weights; make one with "
-            "`(umask 077; python3 -c 'import secrets; print(secrets.token_hex())' > token)` "
-            "and give every node --token-file token, or else pass --insecure"
-        )
-
-
-def _tls(args: argparse.Namespace, authority: str | None) -> ssl.SSLContext | None:
-    if args.tls_cert is None:
-        if args.tls_key or authority:
-            raise InputError("TLS is asked for (--tls-key or tls_ca), so the ps needs --tls-cert")
-        return None
-    context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # with the standard one, a silent peer stops the hub
-    try:
-        context.load_cert_chain(args.tls_cert, args.tls_key, password="")
-    except OSError as error:
-        raise InputError(f"cannot load the certificate {args.tls_cert} and its key: {first_line(error)}") from None
-    gevent.spawn(_keep_renewing, context, args.tls_cert, args.tls_key)
-    return context
-
-
-def _keep_renewing(context: ssl.SSLContext, certificate: str, key: str | None) -> None:
-    """New connections get a certificate that has replaced the file, once it and its key fit each other."""
-    loaded = None
-    while True:
-        with contextlib.suppress(OSError):
-            if (changed := [Path(name).stat().st_mtime_ns for name in (certificate, key or certificate)]) != loaded:
-                for each in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), context):  # a failure would spoil the one in use
-                    each.load_cert_chain(certificate, key, password="")
-                loaded = changed
-        gevent.sleep(limits.PARK_SECONDS)
-
-
-def _allow_descriptors(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 if __name__ == "__main__":

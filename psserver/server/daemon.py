@@ -34,6 +34,7 @@ from psserver.server.rpc.changes import await_any, raise_failure
 from psserver.server.rpc.listener import Listener
 from psserver.server.rpc.peer import Peer
 from psserver.server.rpc.pools import Pool
+from psserver.server.services.batcher import Batcher
 from psserver.server.services.fits import FitsService
 from psserver.server.services.parking import Parking
 from psserver.server.services.predict import PredictService
@@ -109,13 +110,14 @@ class FirstPs:
         self._store = StoreService(
             role, lifecycle, monitor, parking, description, options.credentials.token, durability
         )
-        files = ScriptFiles(folder, role, trusted=options.credentials.token is not None)
+        files = ScriptFiles(folder, role, form=description.form, trusted=options.credentials.token is not None)
         served = files.live_model if description.script else None if live is None else lambda: live
-        self._predict = PredictService(queue, forecaster, parking, served, monitor.stopwatch)
+        self._batcher, self._place = Batcher(served, monitor.stopwatch), folder.place
+        self._predict = PredictService(queue, forecaster, parking, self._batcher)
         self._fits = FitsService(role, lifecycle, checkpoints, self.results, files, description)
         self._loops: list[Callable[[], object]] = [
             self._predict.follow_events,
-            self._predict.answer_requests,
+            self._batcher.answer_requests,
             self._fits.await_beginning,
         ]
         if evaluation is not None:
@@ -145,6 +147,13 @@ class FirstPs:
 
     def _new_peer(self) -> Peer:
         return Peer(self._budget, self._largest_blob, trusted=self._options.credentials.token is None)
+
+    def serve_http(self, sock: socket.socket, name: str) -> None:
+        from psserver.server.web import http, models, watching
+
+        page = watching.Watching(self.results, self._place)
+        self._runner.before_exit = page.show_the_end
+        http.serve(sock, [models.Models(name, self._batcher), page], self._options)
 
     def serve(self, sock: socket.socket) -> None:
         options, services = self._options, {"Store": self._store, "Predict": self._predict, "Fits": self._fits}

@@ -132,5 +132,6 @@ class Monitor:
             problems=self.health.problems(),
             events=[idl.Event(**event) for event in self.history.events],
             trainers=coordinator.trainers,
+            in_rounds=coordinator.rules.rounds is not None,
             **self._epochs(),
         )

@@ -61,6 +61,9 @@ class Folder:
         matches = map(_CHECKPOINT.fullmatch, names)
         return sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
 
+    def newest(self) -> str | None:
+        return next((name for _, name in self._checkpoints(self._names())), None)
+
     def save(self, state: checkpoint.Checkpoint) -> None:
         older = self._checkpoints(self._names())
         name = f"checkpoint-{older[0][0] + 1 if older else 1:08}.ckpt"

@@ -9,22 +9,17 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
 from psserver.storage import places
-from psserver.storage.schema import SavedStep
-from psserver.tensors.layout import Array, Version
+from psserver.storage.schema import Record
+from psserver.tensors.layout import Version
 
 _SEGMENT = re.compile(r"log-(\d+)-(\d+)\.wal")
 _PREFIX = struct.Struct("<QQQ")  # the lengths of the header and of the blobs, and the XXH3-64 of both
-
-
-class Record(NamedTuple):
-    header: SavedStep
-    blobs: Sequence[Array]  # bytes; as read, they are one array
 
 
 def _segments(folder: Path) -> list[tuple[Version, Path]]:

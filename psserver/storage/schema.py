@@ -4,7 +4,9 @@ A key may be added as NotRequired; any other change is a new format.
 """
 
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from psserver.tensors.layout import Array
 
 Plain = dict[str, Any]  # a Thrift struct by its fields' names, or a point of a curve
 
@@ -77,6 +79,11 @@ class SavedStep(TypedDict):
     fit: NotRequired[SavedFit]
 
 
+class Record(NamedTuple):
+    header: SavedStep
+    blobs: Sequence[Array]  # bytes; as read, they are one array
+
+
 class Header(TypedDict):
     job: SavedJob
     generation: int
@@ -84,5 +91,7 @@ class Header(TypedDict):
     counts: list[int]  # each tensor's optimizer steps
     coordinator: SavedCoordinator
     history: NotRequired[SavedHistory | None]
+    plan: NotRequired[Plain]  # of the data
+    time: NotRequired[float]
     has_velocity: NotRequired[bool]  # format 2: the merge's velocity lies between the weights and the slots
     fit: NotRequired[SavedFit]  # format 2

@@ -12,8 +12,7 @@ import idl
 from idl.plain import from_plain, to_plain
 from psserver.optim.optimizers import Optimizer
 from psserver.storage.checkpoint import Checkpoint
-from psserver.storage.log import Record
-from psserver.storage.schema import SavedCoordinator, SavedFit, SavedStep, SavedUpload
+from psserver.storage.schema import Record, SavedCoordinator, SavedFit, SavedStep, SavedUpload
 from psserver.store.shard import Shard, joined_state, sliced_state, state_tensor_positions
 from psserver.store.update import Encoded, Update
 from psserver.tensors.layout import Array, Layout, Version

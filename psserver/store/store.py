@@ -181,6 +181,8 @@ class Store:
         self._check_whole()
         state = self.header(job, history, self.layout)
         state["counts"] = list(self.shard.counts)
+        if self.coordinator.ledger is not None:
+            state["plan"] = vars(self.coordinator.ledger.plan)
         if self.in_rounds:
             state["has_velocity"] = True
         if self.fit is not None:

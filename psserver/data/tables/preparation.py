@@ -136,4 +136,6 @@ class Features:
 def _ranks(found: Found, column: Column) -> Array:
     """Each code's place among the categories, or -1. The last is for a missing value."""
     places = {name: rank for rank, name in enumerate(column.categories)}
+    for word, number in (("false", "0"), ("true", "1")):  # as they are among a row's numbers
+        places.setdefault(number, places.get(word, -1))
     return np.array([*(places.get(spelling(word), -1) for word in found.words), -1])

@@ -171,7 +171,10 @@ def _parse(name: str, delimiter: str, width: int, text: bytes, line: int) -> Blo
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=b'"' in text, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.string()), null_values=_NULLS, strings_can_be_null=True
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=_NULLS,
+                strings_can_be_null=True,
             ),
         )
         columns = [column.combine_chunks() for column in table.columns]
@@ -234,4 +237,6 @@ def _sheet(file: File) -> list[Row]:
 
 
 def as_cell(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     return "" if value is None else str(value).removesuffix(".0" * isinstance(value, float))

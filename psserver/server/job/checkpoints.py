@@ -89,7 +89,7 @@ class Checkpoints:
                     whole = self._role.request_state(slots=True)
                     if self._durability is not None:
                         self._durability.begin_segment()
-                saved.arrays = whole(saved.arrays)
+                saved.arrays, saved.state["time"] = whole(saved.arrays), time.time()
                 self._disk.run(lambda: self._write(saved, version))
             except (OSError, MemoryError, PSError) as error:
                 return self._failed(error)

@@ -16,6 +16,7 @@ from psserver.server.rpc.pools import Pool
 from psserver.storage import log as wal
 from psserver.storage import places, remote
 from psserver.storage.checkpoint import Checkpoint
+from psserver.storage.schema import Record
 from psserver.store import recording
 from psserver.store.store import Store
 from psserver.tensors.layout import Version
@@ -55,7 +56,7 @@ class Durability:
         self.want_checkpoint: Callable[[], None] = lambda: None
         self._store, self._folder, self._disk = store, Path(out), Pool(1)
         self._generation = store.coordinator.version.generation
-        self._queue: list[wal.Record | None] = []  # None begins a new segment
+        self._queue: list[Record | None] = []  # None begins a new segment
         self._queued, self._synced = Event(), Changes()
         self._writer: wal.Writer | None = None
         self._failure: str | None = None  # the latest
@@ -65,7 +66,7 @@ class Durability:
         self._cost = 0
         store.recorder = recording.Recorder(self._append)
 
-    def _append(self, record: wal.Record) -> None:
+    def _append(self, record: Record) -> None:
         self._queue.append(record)
         self._queued.set()
         # Only rows cost less to play than the whole weights would.
@@ -102,7 +103,7 @@ class Durability:
                 records, self._queue = list(filter(None, self._queue[:count])), self._queue[count:]
                 self._write(records)
 
-    def _write(self, records: list[wal.Record]) -> None:
+    def _write(self, records: list[Record]) -> None:
         first, last = (record.header["coordinator"]["step"] for record in (records[0], records[-1]))
 
         def write() -> None:

@@ -30,6 +30,7 @@ class Runner:
         self._role, self._lifecycle, self._monitor = role, lifecycle, monitor
         self._checkpoints, self._results = checkpoints, results
         self._unwritten: str | None = None
+        self.before_exit: Callable[[], None] = lambda: None
         monitor.health.watch("results", lambda: self._unwritten)
 
     def run(self, loops: Sequence[Callable[[], object]], signalled: Event, *, exit_when_done: bool) -> None:
@@ -73,6 +74,7 @@ class Runner:
             lifecycle.last_words = words
             lifecycle.changes.announce()
             lifecycle.changes.wait_until(lambda: not lifecycle.stoppers, _LAST_WORDS_SECONDS)
+            self.before_exit()
 
     def _tick(self) -> StartAgain:
         while not self._role.store.is_spoilt:

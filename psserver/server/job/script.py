@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import idl
+from psserver.config.form import Form
 from psserver.errors import InputError, PSError, first_line
 from psserver.keras import runtime
 from psserver.server.job.live_model import LiveModel
@@ -22,9 +23,10 @@ _RESULT = re.compile(r"fit-(\d+)\.ckpt")
 
 
 class ScriptFiles:
-    def __init__(self, folder: Folder, role: Sole, *, trusted: bool) -> None:
+    def __init__(self, folder: Folder, role: Sole, *, form: Form | None, trusted: bool) -> None:
         """Copies are `trusted` if they had to show a token."""
         self._folder, self._role, self._trusted = folder, role, trusted
+        self._form = form
         self._disk, self._live = Pool(1), list[LiveModel["Predictor"]]()
 
     def write_result(self, index: int, result: Checkpoint) -> None:
@@ -77,7 +79,7 @@ class ScriptFiles:
             from psserver.keras import inference
 
             with self._folder.place.reading(TEMPLATE) as path:
-                return inference.Predictor(inference.load(path))
+                return inference.Predictor(inference.load(path), form=self._form)
         except OSError as error:
             raise InputError(f"cannot read {self._folder.name}/{TEMPLATE}: {first_line(error)}") from None
 

@@ -96,3 +96,14 @@ ALIASES = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n 
 def test_spec_without_end_is_refused_within_a_cap(tmp_path, text, flags, cause):
     (tmp_path / "spec.yaml").write_text(text)
     assert_one_line(capped("psctl", "status", "--cluster-spec", tmp_path / "spec.yaml", *flags), 2, cause)
+
+
+def test_model_in_another_case_is_the_same_and_an_empty_one_is_named(tmp_path, caplog):
+    def model(text):
+        (tmp_path / "spec.yaml").write_text(f"ps: [a:1]\njob:\n  model: {text}\n")
+        return ClusterSpec.load(tmp_path / "spec.yaml").job.model
+
+    assert [model(text) for text in ("MLP", "None", "")] == ["mlp", "none", None]
+    assert caplog.messages == ["warning: model is left empty, so it has its default"]
+    with pytest.raises(InputError, match="model: it is empty"):
+        model('""')

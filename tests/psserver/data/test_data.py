@@ -58,7 +58,7 @@ def test_each_epoch_visits_every_sample_once_in_a_new_order(tmp_path):
         (lambda f: (f / IMAGES).write_bytes(gzip.compress((f / IMAGES).read_bytes())[:-99]), "cannot read"),
         (lambda f: write_idx(f / LABELS, np.arange(7)), "200 images, but"),
         (lambda f: write_idx(f / LABELS, np.zeros(200)), "every sample"),
-        (lambda f: write_idx(f / LABELS, np.arange(200) % 3), "the label 3"),
+        (lambda f: write_idx(f / LABELS, 7 + np.arange(200) % 3), "only labels that the training data lacks"),
         (lambda f: write_idx(f / "more-labels", np.arange(200) % 3), "one data set in a folder"),
         (lambda f: [path.unlink() for path in f.iterdir()], "holds no"),
     ],

@@ -1,10 +1,13 @@
 """Files as people save them read the same as clean ones, and broken ones name the line and the cause."""
 
+import bz2
 import gzip
+import lzma
 import shutil
 
 import numpy as np
 import pytest
+import zstandard
 from PIL import Image
 
 from psserver.config.job import Job
@@ -55,7 +58,19 @@ SAME = {
     "text labels": BODY.replace("-1,", "no,").replace("1,0", "yes,0"),
     "accents both ways": BODY.replace("-1,", "no,").replace("1,0.5", "s\u00ed,0.5").replace("1,0,", "si\u0301,0,"),
     "gzip": gzip.compress(CSV.encode()),
+    "bz2": bz2.compress(CSV.encode()),
+    "xz": lzma.compress(CSV.encode()),
+    "zstd": zstandard.compress(CSV.encode()),
+    "old mac": CSV.replace("\n", "\r"),
+    "thousands": CSV.replace("1000", '"1,000"'),
+    "thousands points": CSV.replace(",", ";").replace(".", ",").replace("1000", "1.000"),
+    "money": CSV.replace("1000", '"$1,000.00"'),
+    "quotes after spaces": CSV.replace(",7,", ', "7",'),
+    "group names": "Kind,Sizes,,\n" + CSV,
+    "label last": "a,b,c,Target\n0.5,2,-3,1\n1.25,0,0,-1\n0,7,1000,1\n4,5,6,-1\n",
+    "row numbers and ids": ",label,a,b,c,UserId\n" + "".join(f"{i},{row},9{i}\n" for i, row in enumerate(BODY.split())),
     "libsvm": LIBSVM,
+    "libsvm unsorted": LIBSVM.replace("1:4 2:5", "2:5 1:4"),
     "libsvm from zero": LIBSVM.replace(" 1:", " 0:").replace(" 2:", " 1:").replace(" 3:", " 2:"),
     "libsvm on windows": ("# ours\n" + LIBSVM).replace("\n", " \r\n").encode("utf-16"),
 }
@@ -69,11 +84,12 @@ def test_text_file_reads_the_same_however_it_was_saved(tmp_path, name):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CSV.replace("7,1000", "7"), "line 4: 3 values, expected 4 as in the header"),
+        (CSV.replace("7,1000", "7"), "line 4: 3 values, expected 4"),
         (CSV.replace("7,1000", "7,1,000"), "line 4: 5 values"),
-        (CSV.replace("1000", '"1,000"'), "line 4: '1,000' may have a decimal comma or a thousands"),
-        (CSV.replace(",7,", ",,"), "line 4, column 'b': '' is not a number"),
-        (CSV.replace(",7,", ",nan,"), "line 4, column 'b': 'nan'"),
+        ('label,a\n1,"1,000"\n0,"2,500"\n', "'1,000' may have a decimal comma or a thousands"),
+        ("label,a\n1,01/02/2024\n0,03/04/2024\n", "'01/02/2024' may have the day or the month first"),
+        (CSV.replace(",7,", ",about 7,"), "line 4, column 'b': 'about 7' is not a number"),
+        (CSV.replace(",7,", ",inf,"), "line 4, column 'b': the value is infinite"),
         (CSV.replace(",7,", ",1e99,"), "line 4, column 'b'"),
         (BODY.replace("0.5", "O.5"), "line 1, column 1: 'O.5'"),
         (CSV.replace("\n-1,4", "\nNA,4"), "line 5: the label is missing"),
@@ -84,12 +100,12 @@ def test_text_file_reads_the_same_however_it_was_saved(tmp_path, name):
         (SAME["text labels"] + "\x1b[2J,1,2,3\n", "control character"),
         (BODY.replace("-1,4", "No,4").replace("-1,", "no,"), "'No' and 'no'"),
         (CSV.replace("\n-1,4", "\n0.37,4"), "0.37, which is not a class"),
-        (CSV.replace("label,a", "a,label"), "give --label-column label"),
-        (CSV.encode() + b"caf\xe9,1,2,3\n", "line 6: this is not UTF-8"),
-        ("label,a\n", "no rows of numbers"),
-        ("", "no rows of numbers"),
+        (CSV.encode() + b"caf\xe9,1,2,3\n", "is not UTF-8 text, and its encoding cannot be known"),
+        ("label,a\n", "has no samples"),
+        ("", "has no rows"),
         (LIBSVM.replace("2:7", "2:x"), "line 3: .* expected LABEL INDEX:VALUE"),
-        (LIBSVM.replace("1:4 2:5", "2:4 1:5"), "line 4"),
+        (LIBSVM.replace("1:4 2:5", "2:4 2:5"), "line 4"),
+        (LIBSVM.replace("-1 1:1.25", "1,2 1:1.25"), "line 2: it has several labels"),
         (LIBSVM.replace("1:1.25", "1:nan"), "line 2: a value is NaN"),
     ],
 )
@@ -116,7 +132,8 @@ def test_other_files_are_read_as_the_training_data_was(tmp_path):
         ((_, x),) = load.inputs(write(tmp_path / "new", content), form)
         np.testing.assert_array_equal(x, X[:1])
     assert np.asarray(load.inputs(write(tmp_path / "new", "1 2:1\n"), form)[0][1]).tolist() == [[0, 1, 0]]
-    for content, cause in (("a,b,d\n1,2,3\n", "no single column 'c'"), ("1 1:1\n1 4:1\n", "line 2: index 4")):
+    assert np.asarray(load.inputs(write(tmp_path / "new", "1 1:2 9:1\n"), form)[0][1]).tolist() == [[2, 0, 0]]
+    for content, cause in (("a,b,d\n1,2,3\n", "no single column 'c'"), ("a,b,c\n1,x,3\n", "line 2, column 'b'")):
         with pytest.raises(InputError, match=cause):
             load.inputs(write(tmp_path / "new", content), form)
 

@@ -74,25 +74,6 @@ def test_function_gives_arrays_with_or_without_a_test_part(tmp_path):
         read(f"{tmp_path}/source.py:short")
 
 
-def test_set_by_name_comes_through_keras_own_loader(tmp_path, monkeypatch):
-    """Only the address is replaced, by that of a file of the same form."""
-    import keras
-
-    (x, y), (x_test, y_test) = stripes(20, 0), stripes(8, 1)
-    np.savez(tmp_path / "mnist.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
-
-    def download(name):
-        return keras.utils.get_file(origin=(tmp_path / name).as_uri(), cache_dir=tmp_path)
-
-    loader = keras.datasets.mnist.load_data.__globals__
-    monkeypatch.setitem(loader, "get_file", lambda *_, **__: download("mnist.npz"))
-    data = read("mnist")
-    assert (data.input_shape, len(data.train), len(data.test)) == ((8, 8, 1), 20, 8)
-    monkeypatch.setitem(loader, "get_file", lambda *_, **__: download("absent.npz"))
-    with pytest.raises(InputError, match="Keras cannot download mnist"):
-        read("mnist")
-
-
 def test_labels_that_are_no_classes_are_values_for_a_model_of_ones_own(tmp_path):
     (path := tmp_path / "prices.csv").write_text("price;size\n1,5;1\n2,25;2\n-3;3\n")
     for flags in ({"task": "regression"}, {"model": "own.py:build"}):

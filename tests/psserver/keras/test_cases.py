@@ -116,3 +116,17 @@ def test_named_classes_find_their_outputs_in_an_export_and_are_otherwise_warned_
     assert "12 outputs for 2 classes, which take the first: kind k is 0, kind l is 1" in caplog.text
     export.to_keras(model, names.tolist(), None, tmp_path / "trained.keras")
     assert prepared(tmp_path, CLASS > 9, names[CLASS]).model.evaluate()["test_accuracy"] == 1
+
+
+@pytest.mark.parametrize("unit", [1e-7, 1e12])
+def test_built_in_regression_trains_alike_in_any_unit_and_reports_in_the_users(tmp_path, unit):
+    x = np.random.default_rng(0).normal(size=(320, 2))
+    np.savez(tmp_path / "data.npz", x=x, y=unit * (5 + x @ [1, 2]))
+    job = Job("logistic", str(tmp_path / "data.npz"), task="regression", mode="rounds")
+    worker = KerasReplica(job, *definition.for_worker(job, data := load.for_job(job)), Optimizer("sgd", 0.5))
+    worker.train(worker.batch(data.train[:]), 0, 1)
+    assert 0.1 < worker.take_loss() / unit**2 < 100
+    for _ in range(200):
+        worker.train(worker.batch(data.train[:]), 0, 1)
+    (served := ServedModel.of(job, data)).load(worker.weights.read())
+    assert served.evaluate()["test_root_mean_squared_error"] < 0.01 * unit

@@ -86,10 +86,10 @@ def test_evaluation_gives_the_compiled_loss_and_metrics_as_keras_does(function, 
 def test_inputs_may_be_flat_or_single_but_not_misshapen(data):
     model = served(data, "small")
     for shape, rows in (((3, 8, 8), 3), ((3, 64), 3), ((8, 8), 1), ((1, 8, 8, 1), 1)):
-        assert model.conform(np.zeros(shape)).shape == (rows, 8, 8, 1)
+        assert model.predictor.prepare({"x": np.zeros(shape)})[0].shape == (rows, 8, 8, 1)
     for bad in (np.zeros((3, 4, 16)), np.zeros((0, 8, 8)), np.zeros(()), np.full((1, 64), np.nan)):
         with pytest.raises(InputError, match="the input"):
-            model.conform(bad)
+            model.predictor.prepare({"x": bad})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import idl
 from psserver import Client, PredictClient, PSError
 from psserver.config.addresses import free_address
 from psserver.errors import InputError
-from psserver.server.command import check_exposure
+from psserver.server.access import check_exposure
 from tests.daemons import assert_one_line, run
 from tests.sockets import Relay, call_frame, dial, framed, header, is_closed, parse
 

@@ -38,7 +38,7 @@ def test_page_and_metrics_show_a_hostile_name_as_text(daemons):
             client.initialize({"w": np.zeros(3)})
             client.upload({"w": np.ones(3)}, samples=7)
     page = get(port_of(ps), "/")[1]
-    assert (page.count("<script>"), page.count("&lt;script&gt;alert(1)")) == (1, 2)
+    assert (page.count("<script>"), page.count("&lt;script&gt;alert(1)")) == (1, 1)
     samples = [s for family in text_string_to_metric_families(get(port_of(ps), "/metrics")[1]) for s in family.samples]
     values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
     assert len(values) == len(samples)
@@ -71,3 +71,18 @@ def test_port_follows_the_token_tls_and_address_of_the_ps(daemons, tmp_path, mon
     assert TOKEN not in ps.output and "Traceback" not in ps.output
     busy = run("ps-daemon", "--cluster-spec", ps.address, "--model", "none", "--http-port", port)
     assert_one_line(busy, 1, "already in use")
+
+
+def test_counters_do_not_fall_when_a_ps_returns_to_its_checkpoint(daemons):
+    def applied(ps):
+        return float(re.search(r"(?m)^psserver_samples_applied_total (\S+)", get(port_of(ps), "/metrics")[1])[1])
+
+    ps = daemons.plain_store("--http-port", 0)
+    with Client(ps.address) as client:
+        for expected in (7, 14):
+            client.initialize({"w": np.zeros(3)})
+            client.upload({"w": np.ones(3)}, samples=7)
+            assert applied(ps) == expected
+            ps.kill()
+            ps = daemons.again(ps).expect("listening on")
+            assert applied(ps) == expected

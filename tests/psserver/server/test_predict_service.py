@@ -5,33 +5,33 @@ from types import SimpleNamespace
 import gevent
 import numpy as np
 import pytest
-from gevent.queue import Queue
 
 import idl
 from psserver import PSError, limits
 from psserver.server.job.live_model import LiveModel
-from psserver.server.services.predict import PredictService
+from psserver.server.services.batcher import Batcher
+from psserver.server.services.predict import InferenceCalls
 from psserver.timing import Stopwatch
 from tests.psserver.store.rig import Rig
 
 
 class Doubling:
-    data = SimpleNamespace(classes=())
+    classes, form = (), None
 
     def __init__(self):
-        self.passes = 0
+        self.passes, self.predictor = 0, self
 
-    def conform(self, inputs):
-        return inputs
+    def prepare(self, given):
+        return list(given.values())
 
     def load(self, arrays):
         pass
 
-    def infer(self, inputs):
+    def predict(self, inputs):
         self.passes += 1
-        if (inputs < 0).any():
+        if (inputs[0] < 0).any():
             raise ValueError("negative")
-        return 2 * inputs
+        return {"twice": 2 * inputs[0]}
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def model():
 def service(model):
     weights = Rig().store.shard.weights
     live = LiveModel(model, lambda: weights)
-    return PredictService(Queue(), None, None, live, Stopwatch())
+    return InferenceCalls(Batcher(lambda: live, Stopwatch()))
 
 
 def ask(service, value):
@@ -58,7 +58,7 @@ def ask(service, value):
 def answers(service, values):
     """All are asked before the model starts on any."""
     calls = [gevent.spawn(ask, service, value) for value in values]
-    answering = gevent.spawn(service.answer_requests)
+    answering = gevent.spawn(service._batcher.answer_requests)
     gevent.joinall(calls)
     answering.kill()
     return [call.value for call in calls]

@@ -1,0 +1,173 @@
+"""What a caller gives for inference becomes the model's inputs: raw pictures and rows are prepared as in training.
+
+Text and bytes are arrays of objects. No op runs here, so any thread may call it.
+"""
+
+import base64
+import binascii
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from psserver import limits
+from psserver.config.form import Form, fits
+from psserver.data import labels, pictures
+from psserver.data.files import File
+from psserver.errors import InputError
+from psserver.tensors.layout import Array
+
+TEXT = "string"
+
+
+class Spec(NamedTuple):
+    """One of a model's inputs or outputs."""
+
+    name: str
+    shape: tuple[int | None, ...] | None  # of one sample; None where any will do
+    dtype: str
+
+
+def is_cheap(given: Mapping[str, Array], form: Form | None) -> bool:
+    """Whether there is nothing to decode, parse or resize."""
+    return all(
+        v.dtype != object and v.nbytes < limits.MIB and (form is None or fits(v.shape[1:], form.shape))
+        for v in given.values()
+    )
+
+
+def prepared(given: Mapping[str, Array], specs: Sequence[Spec], form: Form | None) -> list[Array]:
+    if len(specs) == 1 and form is not None and specs[0].dtype != TEXT:
+        given = {specs[0].name: _as_in_training(given, form)}
+    elif len(specs) == len(given) == 1:  # its name does not matter
+        given = {specs[0].name: next(iter(given.values()))}
+    if given.keys() != {spec.name for spec in specs}:
+        raise InputError(
+            f"the model's inputs are {', '.join(s.name for s in specs)}, not {', '.join(given)[:200] or 'none'}"
+        )
+    inputs = [_conformed(given[spec.name], spec) for spec in specs]
+    if len({len(each) for each in inputs}) > 1:
+        raise InputError(
+            f"the inputs have {' and '.join(str(len(each)) for each in inputs)} samples, expected as many of each"
+        )
+    return inputs
+
+
+def _as_in_training(given: Mapping[str, Array], form: Form) -> Array:
+    if not given:
+        raise InputError("there is no input")
+    name, values = next(iter(given.items()))
+    is_table = bool(form.features or form.columns)
+    is_column = (
+        len(form.columns) > 0
+        and labels.plain(name).lower() in form.columns
+        and values.size == len(np.atleast_1d(values))
+    )
+    if is_table and (len(given) > 1 or is_column):
+        columns = [each.reshape(-1).tolist() for each in given.values()]
+        if len(set(map(len, columns))) > 1:
+            raise InputError("the columns have different numbers of values")
+        return _rows([dict(zip(given, row, strict=True)) for row in zip(*columns, strict=True)], form)
+    if len(given) > 1:
+        raise InputError(f"the model has one input, not {', '.join(given)[:200]}")
+    if is_table and values.size and _is_raw_row(values, form):
+        return _rows(np.atleast_2d(values).tolist(), form)
+    if values.dtype == object and len(form.shape) > 1:
+        _check_count(values.size, form)
+        return np.stack([_decoded(picture, form) for picture in values.reshape(-1)])
+    if (
+        form.pixel_bits
+        and values.ndim > 1
+        and not (fits(values.shape[1:], form.shape) or fits(values.shape, form.shape))
+    ):
+        return _resized(values, form)
+    return values
+
+
+def _check_count(count: int, form: Form | None = None) -> None:
+    most = min(limits.PREDICT_ROWS, limits.PREDICT_BYTES // (4 * max(1, math.prod(form.shape))) if form else math.inf)
+    if not 0 < count <= most:
+        raise InputError(f"the input has {count:,} samples, expected 1 to {most:,}")
+
+
+def _is_raw_row(values: Array, form: Form) -> bool:
+    """Numbers of the model's own width are its features, unless training moved long ones and these are not moved."""
+    if values.dtype == object or values.ndim not in (1, 2):
+        return values.ndim in (1, 2)
+    if values.shape[-1] != form.shape[0]:
+        return values.shape[-1] in (form.table_width, form.table_width - 1, len(form.table_columns))
+    if len(form.features) != form.shape[0]:
+        return False
+    first = np.atleast_2d(values)[0]
+    return any(abs(first[at] - c.offset) < abs(first[at]) for at, c in enumerate(form.features) if c.offset)
+
+
+def _rows(rows: Sequence[object], form: Form) -> Array:
+    from psserver.data.tables import reading
+
+    _check_count(len(rows), form)
+    return reading.of_rows(rows, form)
+
+
+def _decoded(picture: object, form: Form) -> Array:
+    try:
+        content = base64.b64decode(picture, validate=True) if isinstance(picture, str) else picture
+    except (binascii.Error, ValueError):
+        content = None
+    if not isinstance(content, bytes):
+        raise InputError("a picture is its file's bytes, in base64 where they must be text, or an array of pixels")
+    return pictures.pixels(File(Path("the input"), (), memoryview(content)), form)
+
+
+def _resized(values: Array, form: Form) -> Array:
+    is_one = values.ndim == 2 or (values.ndim == 3 and values.shape[-1] in (1, 3, 4))
+    batch, top = values[None] if is_one else values, (1 << form.pixel_bits) - 1
+    batch = batch[..., 0] if batch.shape[3:] == (1,) else batch
+    is_picture = batch.ndim == 3 or (batch.shape[3:] in ((3,), (4,)) and form.pixel_bits == 8)
+    if not (is_picture and batch.size and 0 <= batch.min() <= batch.max() <= top):
+        raise InputError(f"the input has shape {values.shape}, expected pictures such as {form.shape}, from 0 to {top}")
+    _check_count(len(batch), form)
+    return np.stack(
+        [pictures.conformed(Image.fromarray(each), form) for each in batch.astype(f"uint{form.pixel_bits}")]
+    )
+
+
+def _conformed(values: Array, spec: Spec) -> Array:
+    if spec.shape is not None:
+        values = _shaped(values, spec.shape)
+    _check_count(len(values) if values.ndim else 0)
+    if (values.dtype == object) != (spec.dtype == TEXT) or not values.size:
+        raise InputError(f"the input {spec.name!r} must hold {'text' if spec.dtype == TEXT else 'numbers'}")
+    if spec.dtype == TEXT:
+        if not all(isinstance(each, str | bytes) for each in values.flat):
+            raise InputError(f"the input {spec.name!r} must hold only text")
+        return np.array([v.encode(errors="replace") if isinstance(v, str) else v for v in values.flat], object).reshape(
+            values.shape
+        )
+    if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)) and not np.isfinite(values).all():
+        raise InputError("the input holds NaN or Inf")
+    if values.dtype == spec.dtype:
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(spec.dtype)
+    if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else np.array_equal(cast, values)):
+        worst = values.flat[np.argmax(~np.isfinite(cast) if cast.dtype.kind == "f" else cast != values)]
+        raise InputError(f"the input holds {worst:.6g}, which does not fit the model's {spec.dtype}")
+    return cast
+
+
+def _shaped(values: Array, shape: tuple[int | None, ...]) -> Array:
+    """As a batch. A single sample may come without that axis."""
+    if values.shape[1:] == shape and values.ndim:
+        return values
+    for batch in (values, values[None])[not values.ndim :]:
+        if None not in shape and fits(batch.shape[1:], fixed := tuple(size or 0 for size in shape)):
+            return batch.reshape(len(batch), *fixed)
+        if batch.ndim == len(shape) + 1 and all(
+            size in (None, own) for size, own in zip(shape, batch.shape[1:], strict=True)
+        ):
+            return batch
+    raise InputError(f"the input has shape {values.shape}, expected samples of shape {shape}")

@@ -1,0 +1,34 @@
+"""What the summary of a job would say, from the checkpoint at which it was stopped."""
+
+from typing import Any
+
+import idl
+from psserver.config.description import Description
+from psserver.observe import summary
+from psserver.observe.history import History
+from psserver.optim.schedule import Schedule
+from psserver.server.monitor import Monitor
+from psserver.storage.checkpoint import Checkpoint
+from psserver.store.coordinator import Coordinator, RoundRules, Rules
+from psserver.store.gate import Gate
+from psserver.store.ledger import DataPlan
+from psserver.store.sessions import LEFT
+
+
+def document(checkpoint: Checkpoint) -> dict[str, Any]:
+    state = checkpoint.state
+    description, history = Description.from_json(state["job"]["description"]), History.restore(state.get("history"))
+    plan, rounds = (
+        DataPlan(**state["plan"]) if "plan" in state else None,
+        RoundRules() if description.job.in_rounds else None,
+    )
+    rules = Rules(description.optimizer, Schedule(), Gate(), plan, rounds=rounds)
+    coordinator = Coordinator(rules, state["generation"], float, lambda _: None, lambda _: None)
+    coordinator.restore(state["coordinator"])
+    for session in coordinator.sessions.values():
+        session.status.state = LEFT
+    (monitor := Monitor(coordinator, history, timeline=False)).note_checkpoint(coordinator.version)
+    made = summary.document(monitor.status(idl.JobState.STOPPING), description, {})
+    del made["time"]
+    dated = {"time": state["time"]} if "time" in state else {}
+    return made | history.as_json() | dated | {"has_ended": True, "stopped_early": False, "arrivals": []}

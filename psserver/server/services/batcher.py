@@ -1,0 +1,90 @@
+"""The one queue in front of the model, for Thrift and HTTP alike. It runs on the hub."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gevent.event import AsyncResult
+from gevent.queue import Full, Queue
+
+import idl
+from predictor.inference import BATCH_ROWS, Named
+from psserver import limits
+from psserver.data import raw
+from psserver.errors import InputError, PSError, first_line
+from psserver.server.job.live_model import LiveModel
+from psserver.server.rpc.pools import Pool
+from psserver.tensors.layout import Array, Version
+from psserver.timing import Stopwatch
+
+if TYPE_CHECKING:
+    from psserver.keras.inference import Predictor
+
+
+class _Request(NamedTuple):
+    live: LiveModel[Any]
+    inputs: list[Array]
+    result: "AsyncResult[tuple[Version, Named]]"
+
+    def fits(self, other: "_Request") -> bool:
+        alike = all(mine.shape[1:] == theirs.shape[1:] for mine, theirs in zip(self.inputs, other.inputs, strict=False))
+        return alike and self.live is other.live
+
+
+class Batcher:
+    def __init__(self, live: Callable[[], LiveModel[Any]] | None, stopwatch: Stopwatch) -> None:
+        self._live, self._stopwatch, self._preparing = live, stopwatch, Pool(2)
+        self._requests: Queue[_Request] = Queue(limits.PREDICT_QUEUE)
+        self.answered = 0
+
+    @property
+    def live(self) -> LiveModel[Any]:
+        if self._live is None:
+            raise PSError("this ps is a plain store (--model none), so it cannot predict", idl.ErrorCode.NOT_READY)
+        return self._live()
+
+    @property
+    def predictor(self) -> "Predictor":
+        predictor: Predictor = self.live.model.predictor
+        return predictor
+
+    def ask(self, given: Mapping[str, Array]) -> tuple[Version, Named]:
+        predictor = (live := self.live).model.predictor
+        inputs = self._preparing.run(lambda: predictor.prepare(given), inline=raw.is_cheap(given, predictor.form))
+        try:
+            self._requests.put_nowait(request := _Request(live, inputs, AsyncResult()))
+        except Full:
+            raise PSError(f"{limits.PREDICT_QUEUE} predict calls are waiting", idl.ErrorCode.BUSY) from None
+        outcome = request.result.get()
+        assert outcome is not None
+        self.answered += 1
+        return outcome
+
+    def answer_requests(self) -> None:
+        """What arrives during one pass of the model shares the next, so no request waits on a timer."""
+        for first in self._requests:
+            group, rows = [first], len(first.inputs[0])
+            while not self._requests.empty() and rows < BATCH_ROWS and first.fits(self._requests.peek()):
+                group.append(self._requests.get())
+                rows += len(group[-1].inputs[0])
+            self._answer(group)
+
+    def _answer(self, group: list[_Request]) -> None:
+        live = group[0].live
+        try:
+            weights = live.newest()
+        except PSError as error:
+            for request in group:
+                request.result.set_exception(error)
+            return
+        try:
+            with self._stopwatch.measure("compute"):
+                outputs = live.run(weights, lambda: live.inference.answer([r.inputs for r in group]))
+        except Exception as error:
+            if len(group) == 1:
+                group[0].result.set_exception(InputError(f"the model failed on this input: {first_line(error)}"))
+                return
+            for request in group:  # one caller's bad input must not fail the others
+                self._answer([request])
+            return
+        for request, named in zip(group, outputs, strict=True):
+            request.result.set((weights.version, named))
