@@ -51,10 +51,10 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
         with _reading(self.path), self.path.open("rb") if self.content is None else _stream(self.content) as raw:
-            head, size = raw.read(6), raw.seek(0, io.SEEK_END)
+            head = raw.read(6)
             raw.seek(0)
             unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
-            yield raw if unpack is None else io.BufferedReader(_Unpacked(unpack(raw), size))
+            yield raw if unpack is None else io.BufferedReader(_Unpacked(unpack(raw), raw))
 
     def read(self, count: int = -1) -> bytes:
         with self.open() as stream:
@@ -101,13 +101,11 @@ class File:
 
 def check_unpacked(size: int, packed: int) -> None:
     if size > max(limits.UNPACKED_BYTES, limits.UNPACKED_RATIO * packed):
-        raise OSError(
-            f"its {packed:,} bytes unpack to over {limits.UNPACKED_RATIO} times as many; if so, unpack it first"
-        )
+        raise OSError(f"{packed:,} of its bytes unpack to over {limits.UNPACKED_RATIO} times as many; unpack it first")
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, stream: Any, packed: int) -> None:
+    def __init__(self, stream: Any, packed: BinaryIO) -> None:
         self._stream, self._packed = stream, packed
 
     def readable(self) -> bool:
@@ -123,7 +121,7 @@ class _Unpacked(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         count: int = self._stream.readinto(memoryview(target)[: spool.BLOCK_BYTES])
-        check_unpacked(self._stream.tell(), self._packed)
+        check_unpacked(self._stream.tell(), self._packed.tell())
         return count
 
 

@@ -54,10 +54,17 @@ def render(job: Document, *, live: bool) -> str:
         _progress(job),
         _diagnosis(job),
         tag(
-            "div", _loss(job), _accuracy(job), _rate(job), _steps(job), _staleness(job), _arrivals(job), class_="charts"
+            "div",
+            _loss(job),
+            _accuracy(job),
+            _rate(job),
+            _steps(job),
+            _events(job),
+            _staleness(job),
+            _arrivals(job),
+            class_="charts",
         ),
         _workers(job),
-        _events(job),
         data_ended=state in _ENDS,
     )
     lost = tag("p", "The ps does not answer. This is what it last said.", id="lost", hidden="", role="alert")

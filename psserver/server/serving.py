@@ -39,7 +39,7 @@ from psserver.server.web import http
 from psserver.server.web.models import Models
 from psserver.storage import folder, places, remote
 from psserver.store.shard import Snapshot
-from psserver.tensors.layout import Layout, Version
+from psserver.tensors.layout import Layout, Tensor, Version
 from psserver.timing import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class _Served:
 
             predictor = inference.Predictor(inference.load(Path(path)), export.classes_in(path), export.form_in(path))
         predictor.warm_up()
-        snapshot = Snapshot.first(Layout([]), Version(0, 1), ())
+        snapshot = Snapshot.first(Layout([Tensor("in the model", (), "float32")]), Version(0, 1), ())
         self.live = LiveModel(predictor, lambda: snapshot)
         self.description = Description(Job(source), Optimizer(), form=predictor.form, classes=predictor.classes)
 

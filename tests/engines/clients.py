@@ -25,10 +25,10 @@ def by_triton(*, binary):
     name = described["outputs"][0]["name"]
     wanted = None if binary else [triton.InferRequestedOutput(name, binary_data=False)]
     try:
-        client.infer("absent", [given], headers=headers)
+        client.infer("absent", [given], headers=dict(headers))
     except triton.InferenceServerException as error:
         assert (error.status(), "no model" in error.message()) == ("404", True)
-    return client.infer("model", [given], outputs=wanted, headers=headers).as_numpy(name).tolist()
+    return client.infer("model", [given], outputs=wanted, headers=dict(headers)).as_numpy(name).tolist()
 
 
 async def by_kserve(protocol):

@@ -54,7 +54,14 @@ def rows(page):
 
 def test_page_tells_the_truth_through_faults_a_restart_and_a_stop(page, daemons):
     port = free_address().port
-    flags = ("--model=mlp", "--epochs=99999", "--evaluate-every=50", "--heartbeat-timeout=3", "--checkpoint-every=1")
+    flags = (
+        "--model=mlp",
+        "--epochs=99999",
+        "--schedule=constant",
+        "--evaluate-every=5",
+        "--heartbeat-timeout=3",
+        "--checkpoint-every=1",
+    )
     ps, complaints = daemons.ps(*flags, "--http-port", port).expect("listening on"), []
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("console", lambda message: "Content Security" in message.text and complaints.append(message.text))
@@ -73,11 +80,11 @@ def test_page_tells_the_truth_through_faults_a_restart_and_a_stop(page, daemons)
 
     over, values = page.locator(f"{LOSS} .u-over"), page.locator(f"{LOSS} .u-value")
     over.hover()
-    assert re.match(r"[\d.]+$", values.nth(1).inner_text())
+    assert until(lambda: re.match(r"[\d.]+$", values.nth(1).inner_text()))
     page.mouse.move(0, 0)
     until(lambda: values.nth(0).inner_text() == "\u2013")
     over.tap()
-    assert re.match(r"[\d.]+$", values.nth(1).inner_text())
+    assert until(lambda: re.match(r"[\d.]+$", values.nth(1).inner_text()))
     page.get_by_label("log scale").check()
     assert page.evaluate(f"plots.get(document.querySelector('{LOSS}')).plot.scales.y.distr") == 3
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psserver.config.job import Job
+from psserver.config.models import is_code
 from psserver.data.labels import LABEL_NAMES
 from psserver.data.tables.scan import Scan
 from psserver.data.tables.sources import Table
@@ -53,8 +55,9 @@ def _look(scan: Scan, place: int) -> _Look:
     return _Look(len(values), not found.styles, not found.missing, classes, counts.max(initial=0) > 0.95 * len(sample))
 
 
-def choose(table: Table, scan: Scan, places: list[int], *, regression: bool) -> int:
+def choose(table: Table, scan: Scan, places: list[int], job: Job) -> int:
     """Among `places`. A label stands first or last, unless its name says otherwise."""
+    regression = job.task == "regression"
     names = {table.header[place]: place for place in reversed(places)} if table.header else {}
     if table.header and table.header[places[0]] in LABEL_NAMES:
         return places[0]
@@ -64,7 +67,11 @@ def choose(table: Table, scan: Scan, places: list[int], *, regression: bool) -> 
     for place in (names[name] for name in _LIKELY_NAMES if name in names):
         if (regression and place == places[-1]) or looks[place].has_few_classes:
             return place
-    chosen, others = _for_regression(scan, looks) if regression else _for_classes(looks, has_header=bool(table.header))
+    chosen, others = (
+        _for_regression(scan, looks)
+        if regression
+        else _for_classes(looks, has_header=bool(table.header), may_regress=job.task is None and is_code(job.model))
+    )
     listed = ", ".join(title(table, place) for place in others[:12]) + ", ..." * (len(others) > 12)
     if chosen is None:
         raise InputError(f"{table.name}: the label could be {listed or 'no column'}; name it with --label-column")
@@ -90,7 +97,7 @@ def _for_regression(scan: Scan, looks: dict[int, _Look]) -> Choice:
     )
 
 
-def _for_classes(looks: dict[int, _Look], *, has_header: bool) -> Choice:
+def _for_classes(looks: dict[int, _Look], *, has_header: bool, may_regress: bool) -> Choice:
     first, *inner, last = looks
     candidates = [place for place, look in looks.items() if look.has_few_classes]
     if any(look.is_text or not look.is_complete for place, look in looks.items() if place != first):
@@ -109,7 +116,7 @@ def _for_classes(looks: dict[int, _Look], *, has_header: bool) -> Choice:
     if last not in candidates or (like_the_others and looks[first].can_be_classes):
         return first, []
     if not looks[first].can_be_classes:
-        return last, []
+        return (first, [last]) if may_regress else (last, [])
     return (
         (first, [last])
         if looks[first].is_text or looks[first].distinct <= looks[last].distinct

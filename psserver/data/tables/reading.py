@@ -78,7 +78,7 @@ def _label_place(table: Table, scan: Scan, job: Job, left_out: dict[int, str]) -
     for place in places[1:]:  # or it would pass for a column of classes
         if not (table.header and table.header[place] in labels.LABEL_NAMES):
             preparation.check(scan, place, _title(table, place))
-    return label.choose(table, scan, places, regression=job.task == "regression")
+    return label.choose(table, scan, places, job)
 
 
 def _say(table: Table, place: int, columns: Sequence[Column], left_out: Mapping[int, str]) -> None:

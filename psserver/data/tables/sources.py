@@ -91,7 +91,16 @@ def _layout(name: str, head: Sequence[Row], known: Sequence[str]) -> tuple[int, 
         return line, (), width, titles
     if any(names[width:]) or any(any(cells[len(names) :]) for _, cells in head[top + 1 : top + 2]):
         width = len(names)  # the rows that differ are then named
+    if len(head) > top + 2 and _is_units(*(cells for _, cells in head[top + 1 : top + 3])):
+        line = head[top + 1][0]
+        titles.append(f"line {line} is taken for units: {' '.join(head[top + 1][1]).strip()[:60]}")
     return line + 1, tuple(names + [""] * width)[:width], width, titles
+
+
+def _is_units(cells: list[str], below: list[str]) -> bool:
+    """It has no number, words only above numbers or dates, and a gap."""
+    pairs = [(cell.strip(), other.strip()) for cell, other in zip(cells, below, strict=False) if cell.strip()]
+    return len(pairs) < len(cells) and all(_is_word(cell) and other and not _is_word(other) for cell, other in pairs)
 
 
 def _is_word(cell: str) -> bool:

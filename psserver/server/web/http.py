@@ -9,6 +9,7 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from http.client import HTTPException
 from typing import Any, NamedTuple
 
 import gevent
@@ -130,6 +131,13 @@ class _Handler(WSGIHandler):
     def handle_one_request(self) -> Any:
         self._deadline.restart(limits.HTTP_SECONDS)
         return super().handle_one_request()
+
+    def read_request(self, line: str) -> bool:
+        """False is answered with 400, and prints no traceback."""
+        try:
+            return bool(super().read_request(line))
+        except (OSError, ValueError, HTTPException):
+            return False
 
     def get_environ(self) -> Any:
         return super().get_environ() | {"psserver.deadline": self._deadline}

@@ -3,6 +3,7 @@ import pytest
 from psserver import ClusterSpec, PSError
 from psserver.config.flags import JobFlags
 from psserver.config.spec import Address
+from psserver.errors import InputError
 from tests.daemons import assert_one_line, capped
 
 PLAIN = '{"ps": ["127.0.0.1:9090"], "worker": ["127.0.0.1:9091"]}'

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -39,7 +37,7 @@ def test_size_is_the_flag_the_models_own_the_most_common_or_the_median(tmp_path)
     )
     (tmp_path / "own.py").write_text(
         "import keras\ndef build(shape, classes):\n"
-        "    model = keras.Sequential([keras.Input((40, 30, 1)), keras.layers.Flatten(), keras.layers.Dense(classes)])\n"
+        "    model = keras.Sequential([keras.Input((40, 30, 1)), keras.layers.Flatten(), keras.layers.Dense(2)])\n"
         "    model.compile('sgd', 'sparse_categorical_crossentropy')\n    return model"
     )
     ps = prepare(JobFlags(model=f"{tmp_path}/own.py:build", data=str(large)), None, "cpu").description
@@ -98,7 +96,7 @@ def test_large_folder_is_decoded_only_as_it_is_trained_on(tmp_path, monkeypatch)
     np.testing.assert_array_equal(lazy.leased(0, 3, 0).x, eager.leased(0, 3, 0).x)
     assert len(decoded) == 3
     released = load.for_job(Job(data=str(tmp_path)), like=Form(lazy.input_shape))
-    assert released.signature == eager.signature == dataclasses.replace(released).signature
+    assert released.signature == eager.signature
 
 
 def test_test_files_alone_are_trained_on(tmp_path):

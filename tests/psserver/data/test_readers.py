@@ -66,6 +66,7 @@ SAME = {
     "thousands points": CSV.replace(",", ";").replace(".", ",").replace("1000", "1.000"),
     "money": CSV.replace("1000", '"$1,000.00"'),
     "quotes after spaces": CSV.replace(",7,", ', "7",'),
+    "units": CSV.replace("c\n", "c\n,kg,m,s\n"),
     "group names": "Kind,Sizes,,\n" + CSV,
     "label last": "a,b,c,Target\n0.5,2,-3,1\n1.25,0,0,-1\n0,7,1000,1\n4,5,6,-1\n",
     "row numbers and ids": ",label,a,b,c,UserId\n" + "".join(f"{i},{row},9{i}\n" for i, row in enumerate(BODY.split())),

@@ -80,7 +80,7 @@ def test_labels_that_are_no_classes_are_values_for_a_model_of_ones_own(tmp_path)
         data = read(path, test_data=str(path), **flags)
         assert (data.classes, data.train.y.tolist()) == ((), [[1.5], [2.25], [-3]])
     with pytest.raises(InputError, match="--task regression"):
-        read(path, model="mlp")
+        read(path, model="mlp", label_column="price")
 
 
 @pytest.mark.parametrize("kind", ["idx", "csv", "libsvm", "npz", "tar"])
