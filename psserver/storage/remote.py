@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from psserver.errors import InputError, PSError, first_line
 
 _PASSWORD = re.compile(r"[^/]*//[^/@]*:[^/@]*@")
-_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "hdfs": "pyarrow", "http": "aiohttp", "https": "aiohttp", "gs": "gcsfs"}
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp", "gs": "gcsfs"}
 _AT_ONCE = 32  # files on their way
 _SILENCE_SECONDS = 120
 

@@ -32,6 +32,7 @@ def two_stages(folder, *faults, flags=()):
     return result, seeds != other_seeds
 
 
+@pytest.mark.slow
 def test_two_copies_share_each_epoch_and_each_decision(tmp_path):
     result, seeds_differ = two_stages(tmp_path)
     assert seeds_differ

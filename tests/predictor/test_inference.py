@@ -11,17 +11,17 @@ class Scaling:
         self.loads += 1
         (self.factor,) = arrays
 
-    def infer(self, inputs):
-        self.batches.append(len(inputs))
-        return inputs * self.factor
+    def predict(self, inputs):
+        self.batches.append(len(inputs[0]))
+        return {"y": inputs[0] * self.factor}
 
 
 def test_requests_share_batches_and_get_their_own_rows():
     model = Scaling()
     inference, requests = Inference(model), [np.arange(3), np.arange(BATCH_ROWS), np.array([7])]
     inference.load(1, [2])
-    for request, answer in zip(requests, inference.answer(requests), strict=True):
-        np.testing.assert_array_equal(answer, 2 * request)
+    for request, answer in zip(requests, inference.answer([[each] for each in requests]), strict=True):
+        np.testing.assert_array_equal(answer["y"], 2 * request)
     assert model.batches == [BATCH_ROWS, 4]
 
 

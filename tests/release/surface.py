@@ -14,8 +14,10 @@ import tempfile
 import urllib.request
 from importlib.metadata import entry_points
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import idl
 import psserver
@@ -35,9 +37,17 @@ def flags():
                 yield f"flag {name} {option}"
                 yield from (f"flag {name} {option} {choice}" for choice in choices)
 
+    def stop_at_parsing(parser, *_):
+        raise SystemExit(parser)
+
     for name in ("psctl", "ps-daemon", "worker-daemon"):
         (point,) = entry_points(group="console_scripts", name=name)
-        yield from of(name, importlib.import_module(point.module).parser())
+        with (
+            mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop_at_parsing),
+            pytest.raises(SystemExit) as stopped,
+        ):
+            point.load()()
+        yield from of(name, stopped.value.code)
 
 
 def python():

@@ -8,6 +8,7 @@ import idl
 from psserver.config.job import Job
 from psserver.data import load
 from psserver.keras import optimizers
+from psserver.keras import builtin
 from psserver.keras.served import ServedModel
 from psserver.store.update import Update
 from tests import models
@@ -52,7 +53,7 @@ def test_sparse_step_in_numpy_has_the_gradient_of_its_keras_model(tmp_path, task
     trainer, samples = SparseTrainer(model.data, model.layout), model.data.train[:3]
     (ids,) = trainer.rows([batch := trainer.batch(samples)]).values()
     loss, gradients = trainer.train([table[ids], bias], [batch], 0)
-    model.keras.compile(keras.optimizers.SGD(1.0), model.keras.loss)
+    model.keras.compile(keras.optimizers.SGD(1 / builtin.loss_unit("sparse", model.data)), model.keras.loss)
     assert loss == pytest.approx(model.keras.train_on_batch(np.asarray(samples.x), samples.y)[0], rel=1e-5)
     assert ids.tolist() == [0, 2, 6]
     table[ids] -= gradients[0]

@@ -17,7 +17,7 @@ from tests.daemons import assert_one_line, run
         ("psctl run --data absent", 2, "no data at"),
         ("psctl run --data tape://bucket/job", 2, "knows no store called tape"),
         ("psctl run --data gs://bucket/job", 2, "pip install gcsfs"),
-        ("psctl run --out hdfs://127.0.0.1:1/job", 2, "pip install pyarrow"),
+        ("psctl run --out hdfs://127.0.0.1:1/job", 2, "cannot reach hdfs://127.0.0.1:1/job"),
         ("psctl run --worker-gpus 1", 2, "--worker-gpus needs --engine ray or slurm"),
         ("psctl export absent", 2, "cannot read absent"),
         ("psctl export bad.json", 2, "not a whole checkpoint"),

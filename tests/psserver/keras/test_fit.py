@@ -93,10 +93,12 @@ def dataset():
     ],
     ids=["PyDataset", "tf.data", "unknown length", "generator"],
 )
+@pytest.mark.slow
 def test_each_kind_of_data_comes_in_keras_order(ps, data, options):
     assert_same(ps, lambda fit: fit(classifier("sgd"), data(), epochs=3, **options))
 
 
+@pytest.mark.slow
 def test_decisions_and_files_of_callbacks_are_those_of_one_machine(ps, tmp_path):
     def train(fit):
         chosen = [
@@ -144,6 +146,7 @@ class TwoHeads(keras.Model):
         return super().fit({"a": x, "b": x**2}, *arguments, **keywords)
 
 
+@pytest.mark.slow
 def test_subclassed_model_with_its_own_fit_several_outputs_and_sample_weights(ps):
     def train(fit):
         kinds = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -170,6 +173,7 @@ class Adversaries(keras.Model):
         return {"gap": self.gap.result()}
 
 
+@pytest.mark.slow
 def test_gan_with_two_optimizers(ps):
     def train(fit):
         (model := Adversaries()).compile()
@@ -178,6 +182,7 @@ def test_gan_with_two_optimizers(ps):
     assert_same(ps, train)
 
 
+@pytest.mark.slow
 def test_call_that_raised_leaves_the_next_one_a_fresh_start(ps):
     with pytest.raises(ZeroDivisionError):
         fit(classifier(), X, Y, callbacks=[callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)], cluster=ps.spec)

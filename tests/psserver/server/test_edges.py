@@ -66,6 +66,7 @@ def test_base_is_the_version_that_the_caller_has_of_those_tensors(daemons, downl
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.slow
 def test_abandoned_slices_do_not_block_a_shard(daemons, closes):
     """The depositor either goes away, or stays and tries anew."""
     leader, shard = daemons.shards(2, "--model=none", "--learning-rate=1", "--max-in-flight=2")
@@ -121,6 +122,7 @@ def test_idle_connections_at_the_limit_lock_out_neither_status_nor_stop(daemons)
     assert (ps.wait(), len(list(ps.out.glob("checkpoint-*")))) == (0, 1)
 
 
+@pytest.mark.slow
 def test_job_that_has_lost_every_worker_says_that_it_has_stopped_moving(daemons, tmp_path):
     from tests.files import idx_folder
 

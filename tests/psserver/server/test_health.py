@@ -55,6 +55,7 @@ def test_stop_does_not_take_a_crash_for_success(daemons):
 
 
 @pytest.mark.parametrize("deleted", ["the folder", "its checkpoints"])
+@pytest.mark.slow
 def test_what_is_deleted_is_written_anew_and_the_lock_holds(daemons, deleted):
     ps = daemons.plain_store("--checkpoint-every", 1000)
     with Client(ps.address) as client:
@@ -86,6 +87,7 @@ def test_disk_with_room_for_three_checkpoints_and_none_for_the_log(daemons, tmp_
     assert run("psctl", "stop", "--cluster-spec", ps.address).returncode == ps.wait() == 0
 
 
+@pytest.mark.slow
 def test_launcher_that_cannot_print_still_trains(tmp_path):
     flags = ("--model=sparse", "--data", idx_folder(tmp_path / "data"), "--epochs=1", "--workers=1", "--out=out")
     with open("/dev/full", "w") as full:  # noqa: PTH123
@@ -102,6 +104,7 @@ def test_shard_whose_state_passes_max_in_flight_is_checkpointed(daemons):
         assert kinds(client) == []
 
 
+@pytest.mark.slow
 def test_certificate_that_expires_stops_no_checkpoint_and_a_renewed_one_is_taken_up(daemons, tmp_path):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -158,6 +161,7 @@ def test_weights_that_overflow_replace_no_good_checkpoint(daemons, flags):
         assert_one_line(start_over(ps), 2, "remove its log-*.wal")
 
 
+@pytest.mark.slow
 def test_interrupted_launcher_says_that_the_last_checkpoint_failed(daemons, tmp_path):
     import psutil
 
@@ -172,6 +176,7 @@ def test_interrupted_launcher_says_that_the_last_checkpoint_failed(daemons, tmp_
 @pytest.mark.parametrize(
     ("name", "module"), [("psctl", "numpy"), ("ps-daemon", "gevent"), ("worker-daemon", "tensorflow")]
 )
+@pytest.mark.slow
 def test_interrupt_during_the_first_imports_is_one_line(name, module, tmp_path):
     hook = "import os, sys\nsys.addaudithook(lambda e, a: e == 'import' and a[0] == {!r} and os.kill(os.getpid(), 2))"
     (tmp_path / "sitecustomize.py").write_text(hook.format(module))

@@ -142,6 +142,7 @@ def test_bad_request_has_the_protocols_form_and_status(served, path, body, statu
     assert cause in answer["error"]
 
 
+@pytest.mark.slow
 def test_slow_oversized_and_unknown_callers_are_refused_while_others_are_served(served):
     def begin(text):
         sock = socket.create_connection(("127.0.0.1", served.port))

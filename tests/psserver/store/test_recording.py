@@ -44,6 +44,7 @@ def test_log_cut_at_every_byte_keeps_all_that_was_synced_and_repeats_nothing(tmp
     assert synced[len(whole)] == 6 // gradients
     for size in range(len(whole) + 1):
         for rest in (b"", bytes(len(whole) - size)):  # what was not synced is gone, or reads as zeros
+            path.unlink()  # ext4 syncs a file that is written over
             path.write_bytes(whole[:size] + rest)
             recording.replay(saved := copy.deepcopy(base), log.read(tmp_path, Version(1, 0)), ADAM)
             assert saved.step >= max(step for end, step in synced.items() if end <= size)
