@@ -79,7 +79,7 @@ class Planner:
         lag = _typical(paces, [pace.lag.mean for pace in paces])
         seconds, reason = max(self._shortest(paces), (_LAGS_IN_A_ROUND * lag, "to hide the exchange"))
         if (longest := _longest(paces, most_samples)) < seconds:
-            seconds, reason = max(longest, _FEWEST_LAGS * lag), "because the job is short"
+            seconds, reason = max(longest, _FEWEST_LAGS * lag), "because the job is short, or its epochs are"
         return Length(seconds, lag, reason)
 
     def _shortest(self, paces: Sequence[Pace]) -> tuple[float, str]:

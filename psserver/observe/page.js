@@ -23,7 +23,7 @@ function draw(element) {
   const options = {
     ...size,
     scales: { x: { time: false, range: (_, __, high) => [0, high || 1] }, y: isLog ? { distr: 3 } : linear },
-    axes: [{ ...axis, size: 28 }, { ...axis, size: 52 }],
+    axes: [{ ...axis, size: 28 }, { ...axis, size: 52, grid: { ...axis.grid, filter: (_, ticks) => ticks.map((each) => (!isLog || ticks.length < 12 || Number.isInteger(+Math.log10(each).toFixed(6)) ? each : null)) } }],
     cursor: { drag: { x: false }, hover: { skip: [undefined] } },
     series: [
       { label: chart.unit, value: (_, value) => figure(value) },

@@ -86,6 +86,9 @@ def _health(job: Document, state: str) -> Element:
             role="alert",
         )
     words = {"stopped": "the job was stopped; the same command with the same --out resumes it"}
+    lost = [each["name"] for each in figures.workers(job) if each["state"] == "lost"]
+    if lost and state == "training":
+        words[state] = f"training goes on without {', '.join(lost[:5])}{' and others' * (len(lost) > 5)}"
     return tag("section", tag("p", words.get(state, f"healthy, and {state}")), id="health", class_="good")
 
 

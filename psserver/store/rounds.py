@@ -3,6 +3,7 @@
 It touches no weights. Like the coordinator, which keeps the books for it, it is a function of its state and the clock.
 """
 
+import logging
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from psserver.store.ledger import Ledger
 from psserver.store.sessions import SessionRecord
 from psserver.store.update import Update
 from psserver.tensors.layout import Version
+
+log = logging.getLogger(__name__)
 
 _ROUNDS_IN_A_JOB, _ROUNDS_ALONE = 40, 10  # at least; block momentum needs that many to catch up
 _ROUNDS_LEASED = 2
@@ -193,7 +196,8 @@ class Rounds:
             return
         if self._logged is None or codec != self._logged[1] or not 0.5 < seconds / self._logged[0] < 2:
             self._logged = seconds, codec
-            self._coordinator.log(
-                f"rounds of {seconds:.2g} s, {reason} ({workers} worker(s), {1e3 * lag:.0f} ms an exchange); "
-                f"codec {idl.Codec._VALUES_TO_NAMES[codec].lower()}, {self._planner.codec_reason}"
+            log.info(  # no event of the job, or these would bury the loss of a worker
+                "rounds of %.2g s, %s (%d worker(s), %.0f ms an exchange); codec %s, %s",
+                *(seconds, reason, workers, 1e3 * lag),
+                *(idl.Codec._VALUES_TO_NAMES[codec].lower(), self._planner.codec_reason),
             )

@@ -90,7 +90,8 @@ def test_page_tells_the_truth_through_faults_a_restart_and_a_stop(page, daemons)
 
     workers[0].signal(signal.SIGSTOP)
     says(page, "#events", re.compile(r"\d\d:\d\d:\d\d\s*worker-0 is lost"))
-    assert "go to others" in page.inner_text("#events")
+    assert "go to others" in (events := page.inner_text("#events")) and "rounds of" not in events
+    says(page, "#health", "training goes on without worker-0")
     look(page, "one-lost")
     for worker in workers:
         worker.kill()

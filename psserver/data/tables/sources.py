@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from psserver.data.labels import LABEL_NAMES, is_number, plain
 from psserver.data.tables.cells import MISSING, style_of
 from psserver.errors import InputError, first_line
 from psserver.tensors.layout import Array
+
+log = logging.getLogger(__name__)
 
 Row = tuple[int, list[str]]  # with its line number
 
@@ -232,16 +235,18 @@ def _cells(column: Any) -> Any:
 
 
 def _sheet(file: File) -> list[Row]:
-    """The first that has more than one row."""
+    """The one with the most rows, since others are often covers and notes."""
     import python_calamine
 
     try:
         with file.open() as stream:
             book = python_calamine.CalamineWorkbook.from_filelike(stream)
-        sheets = (book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names)
-        rows = next((rows for rows in sheets if len(rows) > 1), [])
+        sheet = max(map(book.get_sheet_by_name, book.sheet_names), key=lambda sheet: sheet.height)
+        rows = sheet.to_python(skip_empty_area=False)
     except python_calamine.CalamineError as error:
         raise InputError(f"cannot read {file} as a spreadsheet: {first_line(error)}") from None
+    if len(book.sheet_names) > 1:
+        log.info("of the %d sheets in %s, %r is read, which has the most rows", len(book.sheet_names), file, sheet.name)
     return [(line, list(map(as_cell, cells))) for line, cells in enumerate(rows, 1)]
 
 

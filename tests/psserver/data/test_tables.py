@@ -102,7 +102,8 @@ def test_held_out_rows_do_not_shape_the_preparation(tmp_path):
 def test_parquet_and_xlsx_read_as_the_same_csv_does(tmp_path):
     pyarrow.parquet.write_table(pa.table(list(zip(*MIXED[1:], strict=True)), MIXED[0]), tmp_path / "data.parquet")
     with xlsxwriter.Workbook(tmp_path / "data.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
-        book.add_worksheet("cover")
+        book.add_worksheet("empty")
+        book.add_worksheet("cover").write_column(0, 0, ["Sales", "exported in March"])
         sheet = book.add_worksheet()
         for number, row in enumerate([["Members"], [], *MIXED]):
             sheet.write_row(number, 1, row)
