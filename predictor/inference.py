@@ -25,13 +25,13 @@ class Model(Protocol):
 class Inference:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._loaded: object = None
+        self.loaded: object = None
 
     def load(self, version: object, weights: Sequence[Array]) -> None:
-        if version != self._loaded:
-            self._loaded = None
+        if version != self.loaded:
+            self.loaded = None
             self._model.load(weights)
-            self._loaded = version
+            self.loaded = version
 
     def answer(self, requests: Sequence[Sequence[Array]]) -> list[Named]:
         """Each request has an array for each of the model's inputs."""

@@ -22,8 +22,9 @@ PREDICT_BYTES = 256 * MIB
 PREDICT_TEXTS = 2_000_000
 PREDICT_QUEUE = 256
 HTTP_BODY_BYTES = 64 * MIB
+HTTP_HEAD_BYTES = 1 << 16
 HTTP_CONNECTIONS = 1024
-HTTP_SECONDS = 10.0  # for a request's head and first MiB
+HTTP_SECONDS = 10.0  # for a request's head, and again for its first MiB
 EVENT_QUEUE = 4096
 
 SPEC_BYTES = MIB

@@ -22,6 +22,8 @@ from psserver.tensors.layout import Array
 
 TEXT = "string"
 
+_FLOAT32_SQUARED = float(np.finfo(np.float32).max) ** 2
+
 
 class Spec(NamedTuple):
     """One of a model's inputs or outputs."""
@@ -147,7 +149,10 @@ def _conformed(values: Array, spec: Spec) -> Array:
         return np.array([v.encode(errors="replace") if isinstance(v, str) else v for v in values.flat], object).reshape(
             values.shape
         )
-    if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)) and not np.isfinite(values).all():
+    squares = np.vdot(values, values) if values.dtype.kind == "f" else math.inf
+    if spec.dtype == "float32" and float(squares) < _FLOAT32_SQUARED:
+        return values.astype(np.float32, copy=False)
+    if values.dtype.kind == "f" and not math.isfinite(squares) and not np.isfinite(values).all():
         raise InputError("the input holds NaN or Inf")
     if values.dtype == spec.dtype:
         return values

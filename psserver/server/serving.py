@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -170,6 +171,7 @@ def serve(args: argparse.Namespace) -> None:
     options = Options(spec.ps[0], 0, 1, policy, credentials, limits.PREDICT_BYTES * 4, False)
     for number in commands.ending_signals():
         gevent.signal_handler(number, signalled.set)
+    gc.set_threshold(20_000)  # one picture in JSON is more lists than the default lets pass
     http.serve(web, [Models(args.name, batcher), _probes(batcher, args.name)], options)
     with contextlib.ExitStack() as stack:
         if thrift is not None:

@@ -7,8 +7,7 @@ import pytest
 import idl
 from psserver.config.job import Job
 from psserver.data import load
-from psserver.keras import optimizers
-from psserver.keras import builtin
+from psserver.keras import builtin, optimizers
 from psserver.keras.served import ServedModel
 from psserver.store.update import Update
 from tests import models

@@ -18,11 +18,18 @@ M = TypeVar("M", bound="ServedModel | Predictor", covariant=True)
 class LiveModel(Generic[M]):
     def __init__(self, model: M, newest: Callable[[], Snapshot]) -> None:
         self.model, self.inference = model, Inference(model)
-        self.newest, self._pool = newest, Pool(1)
+        self.newest, self._pool, self._pending = newest, Pool(1), 0
 
-    def run(self, weights: Snapshot, work: Callable[[], T]) -> T:
+    def run(self, weights: Snapshot, work: Callable[[], T], *, is_quick: bool = False) -> T:
+        """Quick work runs on the hub if the thread is free, since two threads would fight for the interpreter."""
+
         def loaded() -> T:
             self.inference.load(weights.version, weights.arrays)
             return work()
 
-        return self._pool.run(loaded)
+        inline = is_quick and not self._pending and self.inference.loaded == weights.version
+        self._pending += 1
+        try:
+            return self._pool.run(loaded, inline=inline)
+        finally:
+            self._pending -= 1

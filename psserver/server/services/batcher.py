@@ -1,5 +1,6 @@
 """The one queue in front of the model, for Thrift and HTTP alike. It runs on the hub."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,8 @@ from psserver.timing import Stopwatch
 if TYPE_CHECKING:
     from psserver.keras.inference import Predictor
 
+_QUICK_SECONDS, _KINDS_REMEMBERED = 0.01, 1000
+
 
 class _Request(NamedTuple):
     live: LiveModel[Any]
@@ -34,6 +37,7 @@ class Batcher:
     def __init__(self, live: Callable[[], LiveModel[Any]] | None, stopwatch: Stopwatch) -> None:
         self._live, self._stopwatch, self._preparing = live, stopwatch, Pool(2)
         self._requests: Queue[_Request] = Queue(limits.PREDICT_QUEUE)
+        self._quick: set[object] = set()  # the kinds of batch whose last pass was so
         self.answered = 0
 
     @property
@@ -76,9 +80,18 @@ class Batcher:
             for request in group:
                 request.result.set_exception(error)
             return
+        # Text may be of any length, and JAX compiles anew for each number of rows.
+        inputs = group[0].inputs
+        kind = id(live), sum(len(r.inputs[0]) for r in group), *(each.shape[1:] for each in inputs)
+        is_quick = kind in self._quick and all(each.dtype != object for each in inputs)
+
+        def timed() -> tuple[list[Named], float]:
+            began = time.perf_counter()
+            return live.inference.answer([r.inputs for r in group]), time.perf_counter() - began
+
         try:
             with self._stopwatch.measure("compute"):
-                outputs = live.run(weights, lambda: live.inference.answer([r.inputs for r in group]))
+                outputs, seconds = live.run(weights, timed, is_quick=is_quick)
         except Exception as error:
             if len(group) == 1:
                 group[0].result.set_exception(InputError(f"the model failed on this input: {first_line(error)}"))
@@ -86,5 +99,8 @@ class Batcher:
             for request in group:  # one caller's bad input must not fail the others
                 self._answer([request])
             return
+        if len(self._quick) > _KINDS_REMEMBERED:
+            self._quick.clear()
+        (self._quick.add if seconds < _QUICK_SECONDS else self._quick.discard)(kind)
         for request, named in zip(group, outputs, strict=True):
             request.result.set((weights.version, named))

@@ -6,14 +6,13 @@ import contextlib
 import hmac
 import json
 import logging
+import math
 import socket
 from collections.abc import Callable, Sequence
-from http import HTTPStatus
-from http.client import HTTPException
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-import gevent
-from gevent.pywsgi import WSGIHandler, WSGIServer
+from gevent.server import StreamServer
 
 import idl
 from psserver import limits
@@ -21,14 +20,14 @@ from psserver.errors import PSError
 from psserver.server.options import Options
 from psserver.server.rpc import listener
 from psserver.server.rpc.budget import Budget
+from psserver.server.web.connection import SLOWEST, Connection, Malformed, Message
 
 log = logging.getLogger(__name__)
 
 TEXT = "text/plain; charset=utf-8"
 
-_SLOWEST = 50_000  # bytes a second, of a body
 _STATUS_OF = {idl.ErrorCode.INVALID: 400, idl.ErrorCode.LIMIT: 413, idl.ErrorCode.INTERNAL: 500}
-_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ALWAYS = [("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff")]
 
 
@@ -40,7 +39,7 @@ class Response(NamedTuple):
 
     @classmethod
     def of(cls, document: object, status: int = 200) -> "Response":
-        return cls(status, "application/json", json.dumps(document, separators=(",", ":")).encode())
+        return cls(status, "application/json", _to_json(document).encode())
 
 
 class Refusal(Exception):
@@ -52,145 +51,101 @@ class Refusal(Exception):
 
 
 class Request:
-    def __init__(self, environ: dict[str, Any], token: bytes | None, budget: Budget) -> None:
-        self.path: str = environ["PATH_INFO"].encode("latin-1").decode(errors="replace")
-        self.is_trusted = token is None or hmac.compare_digest(_offered(environ), token)
-        self._environ, self._budget, self.reserved = environ, budget, 0
+    def __init__(self, connection: Connection, message: Message, token: bytes | None, budget: Budget) -> None:
+        self.method, self.path = message.method, unquote(message.target.partition(b"?")[0])
+        self.is_trusted = token is None or hmac.compare_digest(_offered(message), token)
+        self._connection, self._message, self._budget, self.reserved = connection, message, budget, 0
 
     def header(self, name: str) -> str | None:
-        return self._environ.get("HTTP_" + name.upper().replace("-", "_"))
+        value = self._message.headers.get(name.lower().encode())
+        return None if value is None else value.decode("latin-1").strip()
 
     def require(self, method: str, *, token: bool = True) -> None:
         if token and not self.is_trusted:
             challenge = "WWW-Authenticate", 'Basic realm="psserver", charset="UTF-8"'
             raise Refusal(401, "give the token as the password, or as a bearer token", challenge)
-        if self._environ["REQUEST_METHOD"] not in (allowed := ("GET", "HEAD") if method == "GET" else (method,)):
+        if self.method not in (allowed := ("GET", "HEAD") if method == "GET" else (method,)):
             raise Refusal(405, f"this route takes {method}", ("Allow", ", ".join(allowed)))
 
     def body(self) -> bytes:
         if self.header("Content-Encoding") not in (None, "identity"):
             raise Refusal(415, "the body must not be compressed")
-        size = int(
-            self._environ.get("CONTENT_LENGTH") or limits.HTTP_BODY_BYTES * bool(self.header("Transfer-Encoding"))
-        )
-        too_large = f"the body has over {limits.HTTP_BODY_BYTES:,} bytes; send fewer samples"
-        if size > limits.HTTP_BODY_BYTES:
-            raise Refusal(413, too_large, ("Connection", "close"))
-        deadline, parts = self._environ["psserver.deadline"], list[bytes]()
         try:
-            while part := self._environ["wsgi.input"].read(limits.MIB):
-                if parts or len(part) == limits.MIB:  # the limit on connections bounds the small ones
-                    self._budget.acquire(len(part))
-                    self.reserved += len(part)
-                    deadline.restart(limits.HTTP_SECONDS + limits.MIB / _SLOWEST)
-                parts.append(part)
-                if self.reserved > limits.HTTP_BODY_BYTES:
-                    raise Refusal(413, too_large, ("Connection", "close"))
-        except _TooSlow:
-            deadline.restart(1)
-            raise Refusal(408, "the body came too slowly", ("Connection", "close")) from None
+            if not self._message.is_whole:
+                self._await_body()
+        except TimeoutError:
+            raise Refusal(408, "the body came too slowly") from None
         except OSError:
-            raise Refusal(400, "the body is cut short or malformed", ("Connection", "close")) from None
-        deadline.stop()
-        return b"".join(parts)
+            raise Refusal(400, "the body is cut short or malformed") from None
+        finally:
+            self._connection.allow(math.inf)
+        return bytes(self._message.body)
+
+    def _await_body(self) -> None:
+        too_large = Refusal(413, f"the body has over {limits.HTTP_BODY_BYTES:,} bytes; send fewer samples")
+        if int((self.header("Content-Length") or "").lstrip("0") or 0) > limits.HTTP_BODY_BYTES:
+            raise too_large
+        self._connection.allow(limits.HTTP_SECONDS)
+        if (self.header("Expect") or "").lower() == "100-continue":
+            self._connection.sock.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        size = len(self._message.body)
+        while not self._message.is_whole:
+            if size > limits.HTTP_BODY_BYTES:
+                raise too_large
+            if size > self.reserved + limits.MIB:  # the limit on connections bounds the first MiB
+                self._budget.acquire(limits.MIB)
+                self.reserved += limits.MIB
+                self._connection.allow(limits.HTTP_SECONDS + limits.MIB / SLOWEST)
+            size += self._connection.receive()
 
 
 Route = Callable[[Request], Response | None]  # None where the path is not its own
-
-
-class _TooSlow(ConnectionError):
-    pass
-
-
-class _Deadline:
-    """For a whole part of a request, so that a peer cannot hold a connection by a byte now and then."""
-
-    def __init__(self) -> None:
-        self._timeout: gevent.Timeout | None = None
-
-    def restart(self, seconds: float) -> None:
-        self.stop()
-        self._timeout = gevent.Timeout.start_new(seconds, _TooSlow())
-
-    def stop(self) -> None:
-        if self._timeout is not None:
-            self._timeout.close()
-            self._timeout = None
-
-
-class _Handler(WSGIHandler):
-    def handle(self) -> None:
-        self._deadline = _Deadline()
-        with contextlib.suppress(OSError):
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            try:
-                super().handle()
-            finally:
-                self._deadline.stop()
-
-    def handle_one_request(self) -> Any:
-        self._deadline.restart(limits.HTTP_SECONDS)
-        return super().handle_one_request()
-
-    def read_request(self, line: str) -> bool:
-        """False is answered with 400, and prints no traceback."""
-        try:
-            return bool(super().read_request(line))
-        except (OSError, ValueError, HTTPException):
-            return False
-
-    def get_environ(self) -> Any:
-        return super().get_environ() | {"psserver.deadline": self._deadline}
-
-    def log_request(self) -> None:
-        pass
-
-    def handle_error(self, *_: Any) -> None:
-        """The application raises nothing, so this is a peer that went away or stalled."""
-        self.close_connection = True
-
-
-class _Server(WSGIServer):
-    handler_class = _Handler
-
-    def do_handle(self, sock: Any, *arguments: Any) -> None:
-        sock.settimeout(limits.HTTP_SECONDS)
-        super().do_handle(sock, *arguments)
-
-    def wrap_socket_and_handle(self, *arguments: Any) -> None:
-        with contextlib.suppress(OSError):  # a peer that does not speak TLS
-            super().wrap_socket_and_handle(*arguments)
 
 
 def serve(sock: socket.socket, routes: Sequence[Route], options: Options) -> None:
     token = None if options.credentials.token is None else options.credentials.token.encode(errors="surrogateescape")
     budget = Budget(limits.PREDICT_BYTES, limits.HTTP_SECONDS / 2)
 
-    def application(environ: dict[str, Any], start: Callable[..., Any]) -> list[bytes]:
-        request = Request(environ, token, budget)
+    def answer(connection: Connection) -> bool:
+        """One request. Whether the connection can take another."""
         try:
-            status, kind, body, headers = _respond(
-                request, routes, environ["psserver.deadline"], environ["REQUEST_METHOD"]
-            )
-        finally:
-            budget.release(request.reserved)
-        environ["psserver.deadline"].restart(limits.HTTP_SECONDS + len(body) / _SLOWEST)
-        start(_LINES[status], [("Content-Type", kind), ("Content-Length", str(len(body))), *_ALWAYS, *headers])
-        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
+            message = connection.next_request()
+        except Malformed as error:
+            message, response = Message(), Refusal(400, str(error)).response
+        else:
+            request = Request(connection, message, token, budget)
+            try:
+                response = _respond(request, routes)
+            finally:
+                budget.release(request.reserved)
+        status, kind, body, own = response
+        headers = [("Content-Type", kind), ("Content-Length", str(len(body))), *_ALWAYS, *own]
+        goes_on = message.keeps_alive and message.is_whole
+        connection.reply(status, headers, b"" if message.method == "HEAD" else body, is_last=not goes_on)
+        if not message.is_whole:
+            connection.drain()
+        return goes_on
+
+    def handle(peer: Any, _: object) -> None:
+        connection = Connection(peer)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack, connection.watched():
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if options.policy.tls is not None:
+                connection.allow(limits.HTTP_SECONDS)
+                connection.sock = stack.enter_context(options.policy.tls.wrap_socket(peer, server_side=True))
+            while answer(connection):
+                pass
 
     listener.listen(sock)
-    tls: dict[str, Any] = {} if options.policy.tls is None else {"ssl_context": options.policy.tls}
-    _Server(sock, application, spawn=limits.HTTP_CONNECTIONS, log=None, error_log=None, **tls).start()
+    StreamServer(sock, handle, spawn=limits.HTTP_CONNECTIONS).start()
 
 
-def _respond(request: Request, routes: Sequence[Route], deadline: _Deadline, method: str) -> Response:
-    if method != "POST":
-        deadline.stop()
+def _respond(request: Request, routes: Sequence[Route]) -> Response:
     try:
         for route in routes:
             if (response := route(request)) is not None:
                 return response
-        request.require(method)
+        request.require(request.method)
         raise Refusal(404, "there is no such route")
     except Refusal as refusal:
         return refusal.response
@@ -201,9 +156,9 @@ def _respond(request: Request, routes: Sequence[Route], deadline: _Deadline, met
         return Refusal(500, f"the server failed ({type(error).__name__}); see its log").response
 
 
-def _offered(environ: dict[str, Any]) -> bytes:
-    scheme, _, value = environ.get("HTTP_AUTHORIZATION", "").encode("latin-1", "replace").partition(b" ")
+def _offered(message: Message) -> bytes:
+    scheme, _, value = message.headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"basic":
         with contextlib.suppress(binascii.Error):
             return base64.b64decode(value).partition(b":")[2]
-    return bytes(value.strip()) if scheme.lower() == b"bearer" else b""
+    return value.strip() if scheme.lower() == b"bearer" else b""

@@ -96,22 +96,14 @@ class Models:
         return Response.of({"model_spec": model, "metadata": {"signature_def": {"signature_def": default}}})
 
     def _predict(self, request: Request) -> Response:
-        document = values.parse(request.body())
-        if ("instances" in document) == ("inputs" in document):
-            raise InputError('the body needs "instances" or "inputs", and only one of them')
-        if document.get("signature_name") not in (None, "", "serving_default"):
-            raise InputError('the only signature is "serving_default"')
-        given = document["inputs"] if "inputs" in document else _columns(document["instances"])
-        named = given if isinstance(given, dict) and not values.is_bytes(given) else {"input": given}
-        version, outputs = self._batcher.ask({name: values.to_array(name, value) for name, value in named.items()})
+        given, by_rows = _predict_inputs(values.parse(request.body()))
+        version, outputs = self._batcher.ask(given)
         answer: Any = {name: values.to_json(each) for name, each in outputs.items()}
         if len(answer) == 1:
             (answer,) = answer.values()
-        elif "instances" in document:
+        elif by_rows:
             answer = [dict(zip(answer, row, strict=True)) for row in zip(*answer.values(), strict=True)]
-        return Response.of(
-            {"outputs" if "inputs" in document else "predictions": answer, "model_version": str(version.step)}
-        )
+        return Response.of({"predictions" if by_rows else "outputs": answer, "model_version": str(version.step)})
 
     # The Open Inference Protocol
 
@@ -166,6 +158,17 @@ class Models:
 
 def _sizes(spec: Spec) -> list[int]:
     return [-1, *(size or -1 for size in spec.shape or ())]
+
+
+def _predict_inputs(document: dict[str, Any]) -> tuple[dict[str, Array], bool]:
+    """And whether they came as instances."""
+    if (by_rows := "instances" in document) == ("inputs" in document):
+        raise InputError('the body needs "instances" or "inputs", and only one of them')
+    if document.get("signature_name") not in (None, "", "serving_default"):
+        raise InputError('the only signature is "serving_default"')
+    given = _columns(document["instances"]) if by_rows else document["inputs"]
+    named = given if isinstance(given, dict) and not values.is_bytes(given) else {"input": given}
+    return {name: values.to_array(name, value) for name, value in named.items()}, by_rows
 
 
 def _columns(instances: Any) -> Any:

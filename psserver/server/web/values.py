@@ -1,11 +1,15 @@
 """Tensors to and from JSON."""
 
+import array
 import base64
 import binascii
+import codecs
 import contextlib
-import json
+import functools
+import operator
 from typing import Any
 
+import jiter
 import numpy as np
 
 from psserver.errors import InputError
@@ -14,8 +18,8 @@ from psserver.tensors.layout import Array
 
 def parse(body: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(body)
-    except (ValueError, RecursionError) as error:
+        document = jiter.from_json(body.removeprefix(codecs.BOM_UTF8), cache_mode="keys")
+    except ValueError as error:
         raise InputError(f"the body is not JSON: {str(error)[:200]}") from None
     if not isinstance(document, dict):
         raise InputError("the body must be a JSON object")
@@ -34,17 +38,24 @@ def _leaves(value: Any) -> Any:
     return list(map(_leaves, value)) if isinstance(value, list) else value
 
 
+def _plain_numbers(value: Any) -> Array:
+    """Several times as fast as NumPy on a picture's many short lists. Raises for anything but finite, exact numbers."""
+    level, shape = [value], []
+    while isinstance(level[0], list):
+        (size,) = set(map(list.__len__, level))
+        level = level[0] if len(level) == 1 else functools.reduce(operator.iconcat, level, [])
+        shape.append(size)
+    numbers = np.frombuffer(array.array("d", level))
+    if not np.vdot(numbers, numbers) < 2.0**106:
+        raise ValueError
+    return numbers.reshape(shape)
+
+
 def to_array(name: str, value: Any) -> Array:
     """Numbers, or else objects: text, bytes, and None for a missing cell."""
-    first = value
-    while isinstance(first, list) and first:
-        first = first[0]
+    with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
+        return _plain_numbers(value)
     try:
-        # NumPy would give each of many strings the room of the longest, so numbers are asked for by name.
-        if isinstance(first, int | float):
-            with contextlib.suppress(TypeError, ValueError):
-                if np.abs(numbers := np.array(value, np.float64)).max() < 1 << 53:  # None has become NaN, and fails
-                    return numbers
         values = np.array(_leaves(value), object)
         if all(isinstance(each, int | float) for each in values.flat):
             return np.array(value) if values.size and np.abs(values).max() < 1 << 63 else values.astype(np.float64)

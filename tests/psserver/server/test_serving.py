@@ -226,3 +226,37 @@ def test_running_job_is_followed_without_a_dropped_request_and_raw_rows_agree_ev
                 predictor.predict({"town": "Oslo", "member": True, "joined": "2024-03-01"})
         for outputs in (*answers, by_name, call(port, "/v1/models/model:predict", body)[1]["predictions"]):
             np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
+def test_bodies_in_chunks_after_a_continue_with_an_upgrade_or_in_a_pipeline_are_all_read(served):
+    body, head = json.dumps({"inputs": ONE}), f"POST {V1} HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\n"
+    sized = f"{head}Content-Length: {len(body)}\r\n"
+    chunks = "".join(f"{len(part):x}\r\n{part}\r\n" for part in (body[:9], body[9:], ""))
+    others = (
+        f"{head}Transfer-Encoding: chunked\r\n\r\n{chunks}",
+        f"{sized}Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n\r\n{body}",
+        f"{sized}Connection: close\r\n\r\n{body}",
+    )
+    with socket.create_connection(("127.0.0.1", served.port)) as sock, sock.makefile("rb") as replies:
+        sock.sendall(f"{sized}Expect: 100-continue\r\n\r\n".encode())
+        assert replies.readline() == b"HTTP/1.1 100 Continue\r\n"
+        sock.sendall((body + "".join(others)).encode())
+        answers = re.findall(rb"HTTP/1.1 200 OK.*?\r\n\r\n({.*?\"1\"})", replies.read(), re.DOTALL)
+    assert list(map(json.loads, answers)) == [call(served.port, V1, {"inputs": ONE})[1]] * 4
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        ("GET / HTTP/1.1\r\nX: " + "x" * 4 * limits.HTTP_HEAD_BYTES, 400),
+        ("CONNECT there:1 HTTP/1.1\r\n\r\n", 400),
+        (f"POST {V1} HTTP/1.1\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        (f"POST {V1} HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (f"POST {V1} HTTP/1.1\r\nContent-Length: {8 * limits.MIB}\r\n\r\n" + " " * 8 * limits.MIB, 401),
+    ],
+    ids=["endless head", "tunnel", "two lengths", "bad chunk", "large and unknown"],
+)
+def test_refusal_reaches_a_caller_that_is_still_sending(served, request_, status):
+    with socket.create_connection(("127.0.0.1", served.port)) as sock:
+        sock.sendall(request_.encode())
+        assert sock.recv(12) == b"HTTP/1.1 %d" % status
