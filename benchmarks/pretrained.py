@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-_PRESET, _SIDE, _EPOCHS = "hf://timm/resnet18.a1_in1k", 32, 2
+_PRESET, _SIDE, _EPOCHS = "hf://timm/resnet18.a1_in1k", 64, 2
 
 
 def train(folder: Path) -> None:
@@ -24,10 +24,10 @@ def train(folder: Path) -> None:
     from psserver.keras import fit, is_chief
 
     def part(name: str) -> tuple[np.ndarray, np.ndarray]:
-        everything = keras.utils.image_dataset_from_directory(
-            folder / name, batch_size=10**6, image_size=(_SIDE, _SIDE), seed=0, verbose=False
+        batches = keras.utils.image_dataset_from_directory(
+            folder / name, image_size=(_SIDE, _SIDE), seed=0, verbose=False
         )
-        return next(everything.as_numpy_iterator())
+        return tuple(map(np.concatenate, zip(*batches.as_numpy_iterator(), strict=True)))
 
     keras.utils.set_random_seed(0)
     (x, y), marks = part("train"), []
