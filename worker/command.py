@@ -54,10 +54,10 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     commands.start_daemon()
-    commands.interrupt_on_signals()  # so that it says goodbye, and its leases move at once
     return commands.run("worker-daemon", lambda: _work(args))
 
 
+@commands.interrupting_until_heard()  # so that it says goodbye, and its leases move at once
 def _work(args: argparse.Namespace) -> None:
     spec, flags = commands.spec_from_flags(args), JobFlags.from_arguments(args)
     target = Target.of(spec, args.connect_timeout)

@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from psserver import limits
@@ -21,6 +21,8 @@ from psserver.errors import InputError, PSError
 
 LIFELINE_VARIABLE = "PSSERVER_LIFELINE"
 ERROR_MARK = ": error: "
+
+_REPEAT_SECONDS = 0.1
 
 _lifeline: dict[str, str] = {}  # for a successor of this process, and not for its children
 
@@ -99,12 +101,35 @@ class Terminated(KeyboardInterrupt):
     """By SIGTERM. A scheduler starts a task again only if its exit status says that a signal ended it."""
 
 
-def interrupt_on_signals() -> None:
-    def interrupt(signum: int, _: object) -> None:
-        raise Terminated if signum == signal.SIGTERM else KeyboardInterrupt
+def _interrupt(signum: int, _: object) -> NoReturn:
+    raise Terminated if signum == signal.SIGTERM else KeyboardInterrupt
 
+
+def interrupt_on_signals() -> None:
     for signum in ending_signals():
-        signal.signal(signum, interrupt)
+        signal.signal(signum, _interrupt)
+
+
+@contextlib.contextmanager
+def interrupting_until_heard() -> Iterator[None]:
+    """A finalizer swallows an interrupt, as does a compiled module that is loading. Here it then comes again."""
+
+    def interrupt(signum: int, frame: object) -> None:
+        def repeat(*_: object) -> None:
+            if sys.exc_info()[1] is None:  # or the way out has begun
+                signal.raise_signal(signum)
+
+        signal.signal(signal.SIGALRM, repeat)
+        signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
+        _interrupt(signum, frame)
+
+    before = {signum: signal.signal(signum, interrupt) for signum in ending_signals()}
+    try:
+        yield
+    finally:
+        for signum, handler in before.items():
+            signal.signal(signum, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def status_after(interrupt: KeyboardInterrupt) -> int:
