@@ -37,6 +37,8 @@ function draw(element) {
       plot.setCursor({ left: touch.clientX - box.left, top: touch.clientY - box.top });
     }, { passive: true });
   }
+  // A tap would also count as a mouse, and the reading would go as soon as the real one is found elsewhere.
+  plot.over.addEventListener("touchend", (event) => event.cancelable && event.preventDefault());
   plots.set(element, { plot, kind });
   if (chart.mayBeLog && !old) {
     const [label, box] = ["label", "input"].map((name) => document.createElement(name));

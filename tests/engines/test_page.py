@@ -84,7 +84,9 @@ def test_page_tells_the_truth_through_faults_a_restart_and_a_stop(page, daemons)
     page.mouse.move(0, 0)
     until(lambda: values.nth(0).inner_text() == "\u2013")
     over.tap()
-    assert until(lambda: re.match(r"[\d.]+$", values.nth(1).inner_text()))
+    for _ in range(2):  # the reading outlasts a refresh
+        page.wait_for_event("requestfinished")
+    assert re.match(r"[\d.]+$", values.nth(1).inner_text())
     page.get_by_label("log scale").check()
     assert page.evaluate(f"plots.get(document.querySelector('{LOSS}')).plot.scales.y.distr") == 3
 
