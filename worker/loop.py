@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import idl
 from psserver.client import local_steps
-from psserver.client.outgoing import Outgoing
+from psserver.client.outgoing import Outgoing, naming_divergence
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session, Wanted
 from psserver.client.snapshot import Snapshot
@@ -108,11 +108,15 @@ class Loop:
     def _send(self, outgoing: Outgoing) -> None:
         self._settle()
         self._sent = outgoing
-        # Never `until_applied`: in sync mode, the step may be waiting for this worker's next gradient.
         if self._blocking:
-            self._take(self._session.upload(outgoing, until_applied=False))
+            self._take(self._upload(outgoing))
         else:
-            self._in_flight = self._session.in_background(lambda: self._session.upload(outgoing, until_applied=False))
+            self._in_flight = self._session.in_background(lambda: self._upload(outgoing))
+
+    def _upload(self, outgoing: Outgoing) -> idl.Receipt:
+        with naming_divergence(self._trainer.layout, outgoing, "lower --learning-rate"):
+            # Never `until_applied`: in sync mode, the step may be waiting for this worker's next gradient.
+            return self._session.upload(outgoing, until_applied=False)
 
     def _settle(self) -> None:
         if self._in_flight is not None:

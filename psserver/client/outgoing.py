@@ -1,9 +1,11 @@
 """An upload on its way from arrays to messages: clipped, cut into slices and encoded. One thread at a time."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import idl
+from psserver.errors import InputError, PSError
 from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
 from psserver.tensors.sharding import Sharding
@@ -26,6 +28,20 @@ class Outgoing(NamedTuple):
     rows: Rows = NO_ROWS
     round: list[idl.Lease] | None = None  # with this, the arrays are overwritten with what the ps decodes
     tally: idl.Tally | None = None
+
+
+@contextlib.contextmanager
+def naming_divergence(layout: Layout, outgoing: Outgoing, advice: str) -> Iterator[None]:
+    """Around the upload of what a worker computed, which can overflow before its loss does. That is no bad input."""
+    try:
+        yield
+    except InputError:
+        try:
+            for position, values in outgoing.arrays.items():
+                check_values(layout[position], values, outgoing.kind)
+        except InputError as error:
+            raise PSError(f"training diverged: the update of {error}; {advice}") from None
+        raise
 
 
 class Packed(NamedTuple):

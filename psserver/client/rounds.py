@@ -16,7 +16,7 @@ import numpy as np
 import idl
 from psserver.client.holdings import Holdings
 from psserver.client.local_steps import batch_statistics
-from psserver.client.outgoing import Outgoing
+from psserver.client.outgoing import Outgoing, naming_divergence
 from psserver.client.session import Session
 from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
@@ -190,7 +190,8 @@ class Rounds:
         for position, values in deltas.items():
             values -= old[position]
         whole_download = session.latest is None
-        _, snapshot = session.exchange(outgoing)
+        with naming_divergence(self._layout, outgoing, "lower the learning rate"):
+            _, snapshot = session.exchange(outgoing)
         if snapshot is None or snapshot.version.generation != self._base.version.generation:
             return None
         new = list(snapshot.values())

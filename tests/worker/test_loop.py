@@ -55,3 +55,12 @@ def test_loss_that_is_not_finite_uploads_nothing_and_a_sound_loop_then_applies_e
     Loop(session, Prefetcher(session, "timed"), Counter(trainer.data, trainer.layout), job).run()
     with Client(ps.address) as client:
         assert client.download()["1:bias"].tolist() == [-20] * 4
+
+
+def test_gradient_that_overflows_before_the_loss_does_is_divergence_too(daemons):
+    _, trainer, loop = loop_of(daemons, "--mode=async")
+    for value, words in ((1e20, "square overflows"), (np.nan, "NaN or Inf")):
+        trainer.train = lambda *_, value=value: (0.5, {1: np.full(4, value, "f4")})
+        with pytest.raises(PSError, match=f"diverged: .* '1:bias' .*{words}.*; lower --learning-rate") as caught:
+            Loop(loop._session, loop._prefetcher, trainer, loop._job).run()
+        assert caught.type is PSError  # so the exit status is 1, and not that of bad input

@@ -107,3 +107,12 @@ def test_loss_that_is_not_finite_sends_nothing(session, client):
     with pytest.raises(PSError, match="diverged"):
         steps_until(1, session, replica, client, None)
     assert client.get_global_status().version == before
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.LOSSLESS, idl.Codec.INT8])
+def test_weights_that_overflow_before_the_loss_does_are_divergence_too(session, client, codec):
+    replica = Replica()
+    replica.step = lambda: replica.arrays[BIAS].fill(1e20)
+    with pytest.raises(PSError, match=r"diverged: .* '10:bias' holds 1e\+20.*; lower the learning rate") as caught:
+        steps_until(1, session, replica, client, codec)
+    assert caught.type is PSError
