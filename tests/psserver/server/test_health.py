@@ -141,7 +141,8 @@ def test_shard_that_is_dead_or_frozen_is_a_problem(daemons, fault):
         client.initialize({"w": ONES})
         client.upload({"w": ONES})
         shard.signal(fault)
-        assert until(lambda: kinds(client)) == ["shards"]
+        # The first checkpoint may be on its way, and then fails for want of the shard.
+        assert until(lambda: set(kinds(client)) - {"checkpoint"}) == {"shards"}
         leader.expect(f"warning: ps 1 at {shard.address} has been silent")
 
 
