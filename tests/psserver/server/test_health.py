@@ -1,6 +1,7 @@
 """A ps must not say that all is well when it is not, and must not stop writing checkpoints for good."""
 
 import datetime
+import io
 import json
 import os
 import resource
@@ -15,6 +16,7 @@ import trustme
 
 from psserver import Client
 from psserver.config.addresses import free_address
+from psserver.storage import checkpoint
 from tests.daemons import assert_one_line, command, run, until
 from tests.files import idx_folder
 from tests.psserver.server.test_http import get, port_of
@@ -152,12 +154,12 @@ def test_weights_that_overflow_replace_no_good_checkpoint(daemons, flags):
     with Client(ps.address) as client:
         client.initialize({"w": 0 * ONES})
         upload_and_await_checkpoint(client)
-        good = checkpoints(ps)
         for _ in range(5):
             client.upload({"w": 1e18 * ONES})
         ps.expect("tensor 'w' has overflowed")
     assert run("psctl", "stop", "--cluster-spec", ps.address).returncode == 1
-    assert checkpoints(ps) == good
+    kept = [checkpoint.read(io.BytesIO(path.read_bytes())) for path in checkpoints(ps)]
+    assert (kept[-1].step, [each.overflowed() for each in kept if each.overflowed()]) == (1, [])
     if "--durable" in flags:
         assert_one_line(start_over(ps), 2, "remove its log-*.wal")
 
