@@ -106,6 +106,7 @@ def _interrupt(signum: int, _: object) -> NoReturn:
 
 
 def interrupt_on_signals() -> None:
+    """Once for each signal, since a user's script may catch the interrupt on purpose and go on."""
     for signum in ending_signals():
         signal.signal(signum, _interrupt)
 

@@ -154,14 +154,18 @@ def test_weights_that_overflow_replace_no_good_checkpoint(daemons, flags):
     with Client(ps.address) as client:
         client.initialize({"w": 0 * ONES})
         upload_and_await_checkpoint(client)
+        good = checkpoints(ps)
         for _ in range(5):
             client.upload({"w": 1e18 * ONES})
         ps.expect("tensor 'w' has overflowed")
     assert run("psctl", "stop", "--cluster-spec", ps.address).returncode == 1
     kept = [checkpoint.read(io.BytesIO(path.read_bytes())) for path in checkpoints(ps)]
-    assert (kept[-1].step, [each.overflowed() for each in kept if each.overflowed()]) == (1, [])
-    if "--durable" in flags:
+    assert kept[-1].step == 1 and not any(each.overflowed() for each in kept)
+    if "--durable" in flags:  # its log may ask for the good step once more
+        assert good[-1] in checkpoints(ps)
         assert_one_line(start_over(ps), 2, "remove its log-*.wal")
+    else:
+        assert checkpoints(ps) == good
 
 
 @pytest.mark.slow
