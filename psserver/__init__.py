@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from psserver.client.client import Client
     from psserver.client.predict import PredictClient
+    from psserver.config.script import rank, world_size
     from psserver.config.spec import ClusterSpec
     from psserver.errors import PSError, UploadRefused
 
-__all__ = ["Client", "ClusterSpec", "PSError", "PredictClient", "UploadRefused"]
+__all__ = ["Client", "ClusterSpec", "PSError", "PredictClient", "UploadRefused", "rank", "world_size"]
 
-_HOMES = dict(zip(__all__, ("client.client", "config.spec", "errors", "client.predict", "errors"), strict=True))
+_HOMES = {
+    "Client": "client.client",
+    "ClusterSpec": "config.spec",
+    "PSError": "errors",
+    "PredictClient": "client.predict",
+    "UploadRefused": "errors",
+    "rank": "config.script",
+    "world_size": "config.script",
+}
 
 if not TYPE_CHECKING:
 

@@ -206,6 +206,7 @@ def _take_part(args: argparse.Namespace, task: environment.Assignment) -> None:
         raise InputError("a script's chief runs its validation, so the cluster needs no evaluator")
     if script and task.role == "worker":
         own_flags = [f"--seed={job.seed or 0}", *(f"--argument={each}" for each in script[1:])]
+        own_flags += [f"--copies={len(task.spec.workers) or job.workers or 0}"]
         own_flags += [f"--on-edit={args.on_edit}"] * bool(args.on_edit)
         commands.exec_daemon(SCRIPT, ["--connect-timeout=900", *flags, *own_flags, f"--script={script[0]}", "--stops"])
     flags += job.as_arguments()

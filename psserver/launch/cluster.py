@@ -86,7 +86,7 @@ class Cluster:
         flags = [*spec, f"--device={plan.device}", "--connect-timeout=86400"]
         sources = {flag: value for flag, value in plan.job.given().items() if flag in ("model", "data")}
         if plan.script:
-            flags += [f"--seed={plan.job.seed or 0}", f"--launch={secrets.token_hex(8)}"]
+            flags += [f"--seed={plan.job.seed or 0}", f"--launch={secrets.token_hex(8)}", f"--copies={plan.workers}"]
             flags += ["--local"] * (not self._engine.remote) + [f"--on-edit={plan.on_edit}"] * bool(plan.on_edit)
             sources = {"script": plan.script[0]}
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}

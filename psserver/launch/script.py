@@ -24,6 +24,7 @@ def main() -> int:
     commands.add_spec_flags(parser)
     add = parser.add_argument
     add("--index", type=number(int, 0))
+    add("--copies", type=number(int, 0), default=1)
     add("--name")
     add("--device", default="auto")
     add("--seed", type=int, default=0)
@@ -66,7 +67,7 @@ def _place(args: argparse.Namespace) -> None:
     spec, index = commands.spec_from_flags(args), commands.index_from_flags(args, "worker") or 0
     name = args.name or f"worker-{index}"
     connection = (str(spec.ps[0]), index, args.connect_timeout, spec.token_file, spec.tls_ca)
-    script.Placement(*connection, name, args.seed, args.launch, args.on_edit, args.local).publish()
+    script.Placement(*connection, name, args.seed, args.launch, args.on_edit, args.local, args.copies).publish()
     os.environ |= gpus.environment_for(args.device, index)
     if args.device == "cpu":
         runtime.keep_to_cpu()

@@ -68,13 +68,15 @@ if not os.path.exists("frozen"):
 
 @pytest.mark.slow
 def test_exception_under_a_scheduler_fails_the_ps_too(daemons, tmp_path, monkeypatch):
-    (tmp_path / "job.py").write_text("raise SystemExit('no data')")
-    cluster, tasks = {"ps": [str(free_address())], "chief": ["localhost:1"]}, []
-    for role in cluster:
+    (tmp_path / "job.py").write_text(
+        "import psserver as p; raise SystemExit(f'no data for {p.rank()} of {p.world_size()}')"
+    )
+    cluster, tasks = {"ps": [str(free_address())], "chief": ["localhost:1"], "worker": ["localhost:2"]}, []
+    for role in ("ps", "worker"):
         monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": role, "index": 0}}))
         tasks.append(daemons.start("psctl", "run", "--out=out", "job.py"))
     assert [task.wait() for task in tasks] == [1, 3]
-    assert summary_of(tmp_path / "out")["cause"] == "job.py failed in worker-0: no data"
+    assert summary_of(tmp_path / "out")["cause"] == "job.py failed in worker-1: no data for 1 of 2"
 
 
 def test_ctrl_c_prints_the_command_that_resumes(daemons, tmp_path):

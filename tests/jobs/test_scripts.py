@@ -66,9 +66,11 @@ def test_exception_in_any_copy_ends_the_run_with_its_traceback(tmp_path):
 
 def test_script_gets_its_arguments_and_its_neighbours_and_shows_its_own_traceback(tmp_path):
     (tmp_path / "worker.py").write_text("NAME = 'mine'")
-    (tmp_path / "job.py").write_text("import sys, worker\nprint(worker.NAME, sys.argv[1:])\n1 / 0")
+    (tmp_path / "job.py").write_text(
+        "import sys, psserver, worker\nprint(worker.NAME, sys.argv[1:], psserver.rank(), psserver.world_size())\n1 / 0"
+    )
     result = run("psctl", "run", "--workers=2", "job.py", "--workers", "a b", "-x", cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (1, "mine ['--workers', 'a b', '-x']\n")
+    assert (result.returncode, result.stdout) == (1, "mine ['--workers', 'a b', '-x'] 0 2\n")
     assert (result.stderr.count("ZeroDivisionError"), "runpy" in result.stderr) == (1, False)
 
 
