@@ -134,23 +134,32 @@ def _mapping(pairs: Any, what: str, synonyms: dict[str, str]) -> dict[str, Any]:
     return result
 
 
+def _check_keys(mapping: dict[str, Any], known: tuple[str, ...]) -> None:
+    if unknown := [unknown_key(key, known) for key in mapping if key not in known]:
+        raise InputError("; ".join(unknown[:3]))
+
+
 def _from_document(document: Any, folder: Path) -> ClusterSpec:
     if isinstance(document, str) and _ADDRESS.fullmatch(document):
         return ClusterSpec((parse_address(document),))
     top = _mapping(_Pairs() if document is None else document, "the file", _SYNONYMS)
-    for key in top.keys() - _TOP_KEYS:
-        raise InputError(unknown_key(key, _TOP_KEYS))
+    _check_keys(top, _TOP_KEYS)
     ps = parse_addresses(top.get("ps"), "ps")
     if not ps:
         raise InputError('it names no ps; the least is {"ps": ["127.0.0.1:9090"]}')
     if repeated := dict.fromkeys(str(address) for index, address in enumerate(ps) if address in ps[:index]):
         raise InputError(f"it lists {', '.join(repeated)} twice under ps; each needs an address of its own")
     job = JobFlags.from_mapping(_mapping(top.get("job") or _Pairs(), "job", {})).anchored(folder)
-    token_file, tls_ca = (
-        str((folder / Path(str(top[key])).expanduser()).absolute()) if top.get(key) else None
-        for key in ("token_file", "tls_ca")
-    )
+    token_file, tls_ca = (_file(top[key], key, folder) if key in top else None for key in ("token_file", "tls_ca"))
     return ClusterSpec(ps, parse_addresses(top.get("worker"), "worker"), job, token_file, tls_ca)
+
+
+def _file(name: Any, key: str, folder: Path) -> str:
+    """Resolves a file's name beside the spec. To pass over an empty one would turn off the guard that it asks for."""
+    if not isinstance(name, str) or not name.strip():
+        fault = "not one file's name" if name and not isinstance(name, str) else "empty"
+        raise InputError(f"{key} is {fault}; name a file, or remove the key")
+    return str((folder / Path(name.strip()).expanduser()).absolute())
 
 
 def parse_addresses(entries: Any, role: str) -> tuple[Address, ...]:
@@ -168,8 +177,7 @@ def parse_addresses(entries: Any, role: str) -> tuple[Address, ...]:
 def parse_address(entry: Any, *, needs_port: bool = True) -> Address:
     if isinstance(entry, _Pairs):
         fields = _mapping(entry, "the entry", {"host": "ip"})
-        for key in fields.keys() - {"ip", "port"}:
-            raise InputError(unknown_key(key, ("ip", "port")))
+        _check_keys(fields, ("ip", "port"))
         host, port = str(fields.get("ip") or "").strip().strip("[]"), fields.get("port")
     elif isinstance(entry, str) and (match := _ADDRESS.fullmatch(entry.strip())):
         host, port = match["ipv6"] or match["host"], match["port"]
