@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -53,14 +52,8 @@ def _downloaded(name: str) -> Split:
 def _from_function(source: str) -> Split:
     match usercode.call(source):
         case (tuple((x, y)), tuple((x_test, y_test))):
-            return _checked(source, x, y), _checked(f"the test part of {source}", x_test, y_test)
+            return arrays.checked(source, x, y), arrays.checked(f"the test part of {source}", x_test, y_test)
         case (x, y):
-            return _checked(source, x, y), None
+            return arrays.checked(source, x, y), None
         case other:
             raise InputError(f"{source} gave {type(other).__name__}, expected (x, y) or ((x, y), (x_test, y_test))")
-
-
-def _checked(source: str, x: Any, y: Any) -> Samples:
-    from psserver.data.sparse import SparseRows
-
-    return arrays.checked(source, SparseRows.of(x) if hasattr(x, "tocsr") else x, y)

@@ -5,6 +5,7 @@ Text and bytes are arrays of objects. No op runs here, so any thread may call it
 
 import base64
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -59,14 +60,17 @@ def _as_in_training(given: Mapping[str, Array], schema: InputSchema) -> Array:
     is_table = bool(schema.features or schema.columns)
     is_column = labels.plain(name).lower() in schema.columns and values.size == len(np.atleast_1d(values))
     if is_table and (len(given) > 1 or is_column):
-        columns = [(v if v.size > len(np.atleast_1d(v)) else v.reshape(-1)).tolist() for v in given.values()]
-        if len(set(map(len, columns))) > 1:
+        if not schema.columns:
+            raise InputError("the training table had no header, so give each row as a list")
+        named = {labels.plain(name).lower(): np.atleast_1d(values) for name, values in given.items()}
+        if len(set(map(len, named.values()))) > 1:
             raise InputError("the columns have different numbers of values")
-        return _rows([dict(zip(given, row, strict=True)) for row in zip(*columns, strict=True)], schema)
+        header = tuple(schema.columns[column.position] for column in schema.table_columns)
+        return _features([_column(named, name) for name in header], header, schema)
     if len(given) > 1:
         raise InputError(f"the model has one input, not {', '.join(given)[:200]}")
     if is_table and values.size and _is_raw_row(values, schema):
-        return _rows(np.atleast_2d(values).tolist(), schema)
+        return _features(np.atleast_2d(values).T, (), schema)
     if values.dtype == object and len(schema.shape) > 1:
         _check_count(values.size, schema)
         return np.stack([_decoded(picture, schema) for picture in values.reshape(-1)])
@@ -94,11 +98,20 @@ def _is_raw_row(values: Array, schema: InputSchema) -> bool:
     return any(abs(first[at] - c.offset) < abs(first[at]) for at, c in enumerate(schema.features) if c.offset)
 
 
-def _rows(rows: Sequence[object], schema: InputSchema) -> Array:
+def _column(named: Mapping[str, Array], name: str) -> Array:
+    """Finds a column by its name, which may be that of an element of lists, as `vector[0]` is in a Parquet file."""
+    stem, *places = [name] if name in named else re.split(r"\[(\d+)](?=(?:\[\d+])*$)", name)
+    try:
+        return named[stem][:, *map(int, places[::2])].reshape(len(named[stem]))
+    except (LookupError, ValueError):
+        raise InputError(f"a row has no {name!r}, which the training data has; give null for a missing value") from None
+
+
+def _features(columns: Sequence[Array] | Array, header: tuple[str, ...], schema: InputSchema) -> Array:
     from psserver.data.tables import reading
 
-    _check_count(len(rows), schema)
-    return reading.of_rows(rows, schema)
+    _check_count(len(columns[0]), schema)
+    return reading.of_columns(columns, header, schema)
 
 
 def _decoded(picture: object, schema: InputSchema) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from psserver.data.spool import Spool
 from psserver.tensors.layout import Array
@@ -15,13 +15,9 @@ class SparseRows(csr_array):  # type: ignore[misc]
 
     @classmethod
     def of(cls, x: Any) -> "SparseRows":
-        return (
-            x
-            if isinstance(x, cls)
-            else cls.joined(
-                [csr_array(x if hasattr(x, "tocsr") else x.reshape(len(x), -1).astype("f4")).sorted_indices()]
-            )
-        )
+        if isinstance(x, cls):
+            return x
+        return cls.joined([csr_array(x if issparse(x) else x.reshape(len(x), -1).astype("f4")).sorted_indices()])
 
     @classmethod
     def joined(cls, parts: Iterable[Any]) -> "SparseRows":

@@ -61,8 +61,10 @@ def _arrays(file: File, splits: Sequence[str], *wanted: Sequence[str]) -> list[A
 
 
 def checked(source: object, x: Any, y: Any) -> Samples:
+    if is_sparse := hasattr(x, "tocsr"):
+        from psserver.data.sparse import SparseRows
     try:
-        x, y = x if hasattr(x, "tocsr") else np.asarray(x), np.asarray(y)
+        x, y = SparseRows.of(x) if is_sparse else np.asarray(x), np.asarray(y)
     except (TypeError, ValueError) as error:
         raise InputError(f"{source}: x and y must be arrays ({first_line(error)})") from None
     if x.dtype.kind not in "biuf" or x.ndim < 2:

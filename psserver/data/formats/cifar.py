@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from psserver.data.files import File
+from psserver.data.files import File, reading
 from psserver.data.formats import idx
 from psserver.data.samples import Samples
-from psserver.errors import InputError, first_line
+from psserver.errors import InputError
 from psserver.tensors.layout import Array
 
 CLASSES = np.array(["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"])
@@ -46,18 +46,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _from_pickle(file: File) -> tuple[Array, Array]:
-    with file.open() as stream:
-        try:
-            batch = _Unpickler(stream, encoding="bytes").load()
-            batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
-            parts = batch["data"].made_from
-            pixels = max((part for part in parts if isinstance(part, bytes | bytearray)), key=len)
-            labels = np.array(batch["labels"], np.int64).reshape(-1)
-            order: Any = "F" if any(part is True or part == "F" for part in parts) else "C"
-            return np.frombuffer(pixels, np.uint8).reshape(len(labels), _PIXELS, order=order), labels
-        except Exception as error:  # a damaged pickle can raise almost anything
-            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-            raise InputError(f"{file} is a pickle but not a CIFAR-10 batch: {cause}") from None
+    # A damaged pickle can raise almost anything.
+    with file.open() as stream, reading(f"{file} as a CIFAR-10 batch", Exception):
+        batch = _Unpickler(stream, encoding="bytes").load()
+        batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+        if not batch.keys() >= {"data", "labels"}:
+            raise ValueError("it needs both 'data' and 'labels'")
+        parts, labels = batch["data"].made_from, np.array(batch["labels"], np.int64).reshape(-1)
+        pixels = max((part for part in parts if isinstance(part, bytes | bytearray)), key=len)
+        order: Any = "F" if any(part is True or part == "F" for part in parts) else "C"
+        return np.frombuffer(pixels, np.uint8).reshape(len(labels), _PIXELS, order=order), labels
 
 
 def _batch(file: File) -> Samples:

@@ -18,6 +18,7 @@ NO_NUMBER = (*MISSING, "-", "none", "0000-00-00")
 STYLES = PLAIN, POINT, COMMA, CLOCK, DAY_FIRST, MONTH_FIRST = "1234.5", "1,234.5", "1.234,5", "12:30", "%d", "%m"
 DATES = (DAY_FIRST, MONTH_FIRST)  # each also reads the dates whose order is plain to see
 
+_EPOCH = datetime.date(1970, 1, 1).toordinal()
 _LEAST = np.array([0, 0, *10.0 ** np.arange(1, 40)])  # that needs so many digits
 _AMOUNT = r"[-+]?([$€£¥] ?-?)?([1-9]\d{0,2}([G]\d\d)*([G]\d{3})+|\d*)([D]\d*)?(e[-+]?\d+)?( ?[$€£¥%])?"
 _NUMBERS = {
@@ -46,8 +47,11 @@ def may_be_codes(cells: Any, values: Array) -> bool:
     """Whether any cell is longer than its whole value needs. This runs on all numbers, so it reads Arrow's offsets."""
     if cells.type != pa.string() or not len(values) or values[0] > np.floor(values[0]):
         return False
-    starts = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
-    return bool((values < _LEAST.take(starts[1:] - starts[:-1], mode="clip")).any())
+    return bool((values < _LEAST.take(np.diff(_offsets(cells)), mode="clip")).any())
+
+
+def _offsets(cells: Any) -> Array:
+    return np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
 
 
 def may_be_thousands(cells: Any) -> bool:
@@ -78,15 +82,14 @@ def read(cells: Any, style: str, full_year: Callable[[int], int] = lambda year: 
         for zone in (None, "UTC"):
             with contextlib.suppress(ValueError):
                 return _floats(_cast(cells, pa.timestamp("us", zone)).cast(pa.int64())) // 1000 / 864e5
-        parts = pc.extract_regex(_cleaned(cells), r"(?s)^(?P<day>.*?)(?:(?:t|,? +)(?P<time>\d+:.*))?$")
-        days = each(pc.struct_field(parts, "day"), lambda day: _days(day, style, full_year))
-        return (days * 864e5 + each(pc.struct_field(parts, "time"), _milliseconds)) / 864e5
+        days, times = _days_and_times(_cleaned(cells))
+        return (each(days, functools.partial(_days, style, full_year)) * 864e5 + _times_of_day(times)) / 864e5
     if style == COMMA and not has_point(cells):
         with contextlib.suppress(ValueError):
             return _floats(pc.replace_substring(cells, ",", "."))
     cells = _cleaned(cells)
     if style == CLOCK and len(pc.unique(pc.count_substring(cells.drop_null(), ":"))) <= 1:  # or 59:30 may be minutes
-        return each(cells, _milliseconds) / 36e5
+        return _times_of_day(cells) / 36e5
     if style == CLOCK or not pc.all(pc.match_substring_regex(cells, _NUMBERS[style]), min_count=0).as_py():
         raise ValueError
     digits = pc.replace_substring_regex(cells, rf"[^\d{style[-2]}e+-]|-$", "")
@@ -110,19 +113,44 @@ def _floats(cells: Any) -> Array:
     return np.asarray(_cast(cells, pa.float64()).to_numpy(zero_copy_only=False))
 
 
+def _days_and_times(cells: Any) -> tuple[Any, Any]:
+    """Cuts each cell before the hour, by new offsets into the same bytes. A regex would take most of a load's time."""
+    starts, colons = _offsets(cells), np.asarray(pc.find_substring(cells, ":").fill_null(-1))
+    text, cuts = np.frombuffer(cells.buffers()[2], np.uint8), starts.repeat(2)[1:]
+    hours = (starts[:-1] + colons - 2)[colons > 1]
+    cuts[1::2][colons > 1] = hours + (text[hours] - ord("0") > 9)  # which may have one digit
+    halves = pa.StringArray.from_buffers(2 * len(cells), pa.py_buffer(cuts), cells.buffers()[2])
+    return pc.if_else(cells.is_valid(), halves[::2], None), halves[1::2]
+
+
+def _times_of_day(cells: Any) -> Any:
+    """Reads times as milliseconds. Those with seconds are too many to read one by one, if Arrow can read them."""
+    for pattern in ("%H:%M:%S", "%I:%M:%S %p"):
+        with contextlib.suppress(ValueError):
+            return _floats(
+                pc.subtract(pc.strptime(cells, pattern, "ms"), pc.strptime("0", "%H", "ms")).cast(pa.int64())
+            )
+    return each(cells, _milliseconds)
+
+
 def _fields(pattern: str, text: str) -> tuple[str, ...]:
     if (found := re.fullmatch(pattern, text)) is None:
         raise ValueError
     return found.groups("")
 
 
-def _days(text: str, style: str, full_year: Callable[[int], int]) -> int:
-    leading_year, one, two, year = _fields(_DAY, text)
+@functools.lru_cache(1 << 16)
+def _date(text: str, style: str) -> tuple[str, int, int]:
+    """Finds a date's year as it is written, its month and its day."""
+    leading_year, one, two, year = _fields(_DAY + "(?:t|,? +)?", text)
     is_month_first = two.isdigit() and (leading_year or one.isalpha() or style == MONTH_FIRST)
     month, day = (one, two) if is_month_first else (two, one)
-    number = int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1
-    date = datetime.date(full_year(int(year)) if len(year) == 2 else int(leading_year or year), number, int(day))
-    return (date - datetime.date(1970, 1, 1)).days
+    return leading_year or year, int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1, int(day)
+
+
+def _days(style: str, full_year: Callable[[int], int], text: str) -> int:
+    year, month, day = _date(text, style)
+    return datetime.date(full_year(int(year)) if len(year) == 2 else int(year), month, day).toordinal() - _EPOCH
 
 
 @functools.lru_cache(1 << 17)

@@ -34,17 +34,17 @@ def read(column: Any, shown: set[str], expected: Column | None) -> tuple[Found, 
 
     Where several fit, it takes one that the file's other columns have `shown` beyond doubt.
     """
-    first_year, short_years = (expected and expected.first_year) or 1969, set[int]()
+    first_year, short_years = (expected and expected.first_year) or 1969, dict[int, int]()
 
     def full_year(year: int) -> int:
-        short_years.add(year)
-        return first_year + (year - first_year) % 100
+        short_years[year] = first_year + (year - first_year) % 100
+        return short_years[year]
 
     known = shown | {style for style in STYLES if expected and expected.style.startswith(style)}
     preferred = [own[0] for rivals in ((POINT, COMMA), DATES) if len(own := [*known.intersection(rivals)]) == 1]
     is_code = expected is not None and expected.kind == "category"
     readings = {} if is_code else _readings(column, preferred, full_year)
-    is_whole = any(not np.any(values[:100] > np.floor(values[:100])) for values in readings.values())
+    is_whole = any(s not in DATES and not np.any(v[:100] > np.floor(v[:100])) for s, v in readings.items())
     if expected and cells.CLOCK in readings and expected.style != cells.CLOCK:
         readings = {}
     if not readings or (is_code := not expected and is_whole and cells.are_codes(column)):
@@ -57,8 +57,9 @@ def read(column: Any, shown: set[str], expected: Column | None) -> tuple[Found, 
     elif style == PLAIN and not expected and cells.may_be_thousands(column):
         doubt = "a decimal point or a thousands separator"
     elif short_years and not expected:
-        found.first_year = first_year = _first_year(short_years, datetime.date.today().year)
-        values = _readings(column, [style], full_year).get(style, values)
+        found.first_year = first_year = _first_year(set(short_years), datetime.date.today().year)
+        if any(not 0 <= year - first_year < 100 for year in short_years.values()):
+            values = _readings(column, [style], full_year).get(style, values)
         doubt = "" if first_year else "a year of either century, or the year first"
     remedy = "write dates as 2024-01-31" if style in DATES else "write plain numbers"
     example = max(filter(None, column.slice(0, 100).to_pylist()), key=len, default="")

@@ -95,6 +95,11 @@ def _is_open(days: Array) -> Array:
     return (days < _ORDINARY_DAYS[0]) | (days > _ORDINARY_DAYS[1])
 
 
+def _calendar(days: Array) -> list[Array]:
+    """Gives the day of the year, the weekday and the hour. Remainders of floats are slow, so only the first is one."""
+    return [days % 365.2425, np.floor(days + 3).astype(int) % 7, (days - np.floor(days)) * 24]
+
+
 def features(scan: Scan, columns: Sequence[Column], places: Sequence[int]) -> LazyRows:
     """Applies the preparation to just the rows that are asked for. `places` are those of the columns in the scan."""
     matrix, widths = scan.values, [column.width for column in columns]
@@ -115,7 +120,7 @@ def features(scan: Scan, columns: Sequence[Column], places: Sequence[int]) -> La
                 continue
             is_open = _is_open(values) & bool(column.first_year or column.style == "iso")
             days = np.where(missing | is_open, column.fill, values)
-            calendar = [days % 365.2425, (days + 3) // 1 % 7, days % 1 * 24] if column.kind == "date" else []
+            calendar = _calendar(days) if column.kind == "date" else []
             marks = [missing] * column.marks_missing + [is_open] * column.marks_open
             own[:] = np.stack([days - column.offset, *calendar, *marks], axis=1)
         return out

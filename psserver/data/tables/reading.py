@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from psserver.config.input_schema import Column, InputSchema
 from psserver.config.job import TABLE_FLAGS, Job, option
@@ -154,26 +155,12 @@ def inputs(file: File, schema: InputSchema) -> Any:
     return _read_like(sources.of_files([file], schema.columns), schema, labelled=False)[0]
 
 
-def of_rows(rows: Sequence[Any], schema: InputSchema) -> Array:
-    """Prepares rows, each of which lists its cells in the training table's order, or maps columns' names to them."""
-    header: tuple[str, ...] = ()
-    if all(isinstance(row, Mapping) for row in rows):
-        if not schema.columns:
-            raise InputError("the training table had no header, so give each row as a list")
-        named = [{labels.plain(n).lower(): c for key in row for n, c in _elements(str(key), row[key])} for row in rows]
-        header = tuple(schema.columns[column.position] for column in schema.table_columns)
-        if lacking := next((name for name in header for row in named if name not in row), None):
-            raise InputError(f"a row has no {lacking!r}, which the training data has; give null for a missing value")
-        rows = [[row[name] for name in header] for row in named]
-    if not all(isinstance(row, Sequence) and not isinstance(row, str) and len(row) == len(rows[0]) for row in rows):
-        raise InputError("rows must be lists of one length, or map the columns' names to values")
-    block = sources.block_of([(line, [*map(sources.as_cell, row)]) for line, row in enumerate(rows, 1)], len(rows[0]))
-    table = Table("the input", header, len(rows[0]), lambda: [lambda: block])
+def of_columns(columns: Sequence[Array] | Array, header: tuple[str, ...], schema: InputSchema) -> Array:
+    """Prepares a caller's columns, which without a header stand in the training table's order."""
+
+    def block() -> sources.Block:
+        texts = [pa.array(map(sources.as_cell, column.tolist()), pa.string()) for column in columns]
+        return sources.Block(texts, 1 + np.arange(len(texts[0])))
+
+    table = Table("the input", header, len(columns), lambda: [block])
     return np.asarray(_read_like([table], schema, labelled=False)[0][:])
-
-
-def _elements(name: str, cell: Any) -> list[tuple[str, Any]]:
-    """Names each element of a cell that is a list, as a Parquet file's are named."""
-    if not isinstance(cell, list):
-        return [(name, cell)]
-    return [pair for at, each in enumerate(cell) for pair in _elements(f"{name}[{at}]", each)]

@@ -162,18 +162,14 @@ def _is_header(names: list[str], rows: list[list[str]], known: Sequence[str]) ->
     return bool(rows) and not recurs and all(_is_word(name) for name in names if name)
 
 
-def block_of(rows: Sequence[Row], width: int) -> Block:
-    columns = [pa.array([cells[place] for _, cells in rows], pa.string()) for place in range(width)]
-    return Block(columns, np.array([line for line, _ in rows], int))
-
-
 def _checked_block(name: str, rows: Iterable[Row], width: int) -> Block:
     """Passes over blank rows and comments, and refuses rows of another width."""
     wanted = [row for row in rows if _has_data(row[1]) and not (row[1][0].startswith("#") and len(row[1]) != width)]
     for line, cells in wanted:
         if len(cells) < width or any(cells[width:]):
             raise InputError(f"{name} line {line}: {len(cells)} values, expected {width} as in the other rows")
-    return block_of(wanted, width)
+    columns = [pa.array([cells[place] for _, cells in wanted], pa.string()) for place in range(width)]
+    return Block(columns, np.array([line for line, _ in wanted], int))
 
 
 def _split(text: bytes, delimiter: str, first_line: int = 1, *, strict: bool = False) -> Iterator[Row]:

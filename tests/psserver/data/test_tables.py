@@ -5,6 +5,7 @@ import gzip
 import json
 import logging
 import shutil
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -18,7 +19,6 @@ from psserver.config.addresses import free_address
 from psserver.config.input_schema import InputSchema
 from psserver.config.job import Job
 from psserver.data import dataset, load, raw, spool
-from psserver.data.tables import reading
 from psserver.errors import InputError
 from tests.daemons import assert_one_line, capped
 from tests.psserver.data.test_readers import read, write
@@ -42,6 +42,13 @@ def table(folder, rows, name="data.csv"):
 
 def stored(schema):
     return InputSchema.from_plain(json.loads(json.dumps(schema.to_plain())))
+
+
+def served(given, schema):
+    """Prepares rows, or a mapping of columns, as a server does."""
+    named = given if isinstance(given, dict) else {"input": given}
+    arrays = {name: np.array(values, object) for name, values in named.items()}
+    return raw.prepared(arrays, [raw.Spec("x", schema.shape, "float32")], schema)[0]
 
 
 def made(header, row):
@@ -118,7 +125,7 @@ def test_padded_numbers_and_named_columns_are_categories(tmp_path, monkeypatch):
     rows = made("zip shop size label", lambda i: ("00007" if i > 37 else 10001, i % 3, f"0{i}.5", i % 2))
     schema = read(table(tmp_path, rows), category_columns="Shop").schema
     assert [column.categories for column in schema.features] == [("00007", "10001"), ("0", "1", "2"), ()]
-    assert reading.of_rows([["00007", 2, 1], [7, 9, 1]], schema).tolist() == [[1, 0, 0, 0, 1, 1], [1, 0, 0, 0, 0, 1]]
+    assert served([["00007", 2, 1], [7, 9, 1]], schema).tolist() == [[1, 0, 0, 0, 1, 1], [1, 0, 0, 0, 0, 1]]
     with pytest.raises(InputError, match="no single column 'shed' for --category-columns"):
         read(table(tmp_path, rows), category_columns="shed")
     with pytest.raises(InputError, match="--category-columns is for tables"):
@@ -141,9 +148,11 @@ def test_lists_and_structs_give_a_feature_for_each_element(tmp_path):
     columns = {"vector": [[i, -i] for i in ROWS], "at": [{"x": i % 3} for i in ROWS], "label": [0, 1] * 20}
     columns["tags"] = [[1] * i for i in ROWS]
     pyarrow.parquet.write_table(pa.table(columns), path := tmp_path / "data.parquet")
-    data, given = read(path), {"vector": np.array([[5, -5]]), "at.x": np.array([2])}
-    (served,) = raw.prepared(given, [raw.Spec("x", (3,), "float32")], data.schema)
-    assert data.train.x[5].tolist() == served[0].tolist() == [5, -5, 2]
+    data, given = read(path), {"vector": [[5, -5]], "at.x": [2]}
+    assert data.train.x[5].tolist() == served(given, data.schema)[0].tolist() == [5, -5, 2]
+    for wrong, lacking in (({"vector": [[5]]}, r"vector\[1]"), ({"at.x": [[1, 2]]}, "at.x")):
+        with pytest.raises(InputError, match=f"a row has no '{lacking}'"):
+            served(given | wrong, data.schema)
     assert read(path, drop_columns="vector").input_shape == (1,)
 
 
@@ -158,7 +167,7 @@ def test_workbook_gives_its_visible_sheet_and_times_of_day_as_hours(tmp_path):
         hidden.hide()
     data = read(path)
     assert (data.classes, data.train.x[:, 0].tolist()) == (("a", "b"), [i / 2 for i in ROWS])
-    assert reading.of_rows([["1:30 PM"], ["12:15 am"]], data.schema).tolist() == [[13.5], [0.25]]
+    assert served([["1:30 PM"], ["12:15 am"]], data.schema).tolist() == [[13.5], [0.25]]
 
 
 def test_words_that_resemble_numbers_are_categories_and_a_time_is_no_quantity(tmp_path):
@@ -166,12 +175,12 @@ def test_words_that_resemble_numbers_are_categories_and_a_time_is_no_quantity(tm
     schema = read(table(tmp_path, rows)).schema
     assert [column.categories for column in schema.features] == [("e0", "e1", "e2", "e3"), ("none", "yes"), ()]
     with pytest.raises(InputError, match="column 2: '12:30'"):
-        reading.of_rows([["E1", "Yes", "12:30", 0]], schema)
+        served([["E1", "Yes", "12:30", 0]], schema)
 
 
 def test_typed_numbers_are_no_thousands_beside_decimal_commas(tmp_path):
     schema = read(table(tmp_path, made("a b label", lambda i: (i / 2, i / 4, i % 2)))).schema
-    assert reading.of_rows([["2,5", 1.125], ["1,5", 3]], schema).tolist() == [[2.5, 1.125], [1.5, 3]]
+    assert served([["2,5", 1.125], ["1,5", 3]], schema).tolist() == [[2.5, 1.125], [1.5, 3]]
 
 
 def dates_read(folder, texts):
@@ -185,11 +194,18 @@ def dates_read(folder, texts):
     [
         *("%Y-%m-%dT%H:%M:%S.000Z", "%Y/%m/%d %H:%M", "%d.%m.%Y, %H:%M:%S", "%m/%d/%Y %I:%M %p", "%d-%b-%y %H:%M"),
         *("%A, %B %d, %Y %H:%M", "%a, %d %b %Y %H:%M:%S +0000"),
+        *("%d/%m/%Y %-H:%M:%S", "%b %d, %Y %-I:%M:%S %p", "%Y/%m/%dT%-H:%M"),
     ],
 )
 def test_dates_read_the_same_however_they_are_written(tmp_path, pattern):
     dates = [datetime.datetime(2020, 1, 1) + datetime.timedelta(hours=211 * i) for i in ROWS]
     assert dates_read(tmp_path, [date.strftime(pattern) for date in dates])[1] == dates
+
+
+def test_dates_with_and_without_a_time_share_a_column(tmp_path):
+    data, dates = dates_read(tmp_path, ["13 Jan 2024", "13 Jan 2024 9:00:00", "NA", "14 Jan 2024 11:00:00 PM"])
+    assert [(date.day, date.hour) for date in dates] == [(13, 0), (13, 9), (13, 9), (14, 23)]
+    assert served([[None]], data.schema).tolist() == data.train.x[2:3].tolist()
 
 
 def test_order_of_a_date_is_not_taken_from_first_rows_that_fit_both(tmp_path):
@@ -203,7 +219,7 @@ def test_dates_without_end_are_marked_as_open(tmp_path):
         [1, 3, 5, 3, 3],
         [[0, 0, 0, 1, 0], [0, 1, 0, 0, 0]],
     )
-    np.testing.assert_array_equal(reading.of_rows([["31/12/9999"]], stored(data.schema)), data.train.x[1:2])
+    np.testing.assert_array_equal(served([["31/12/9999"]], stored(data.schema)), data.train.x[1:2])
 
 
 NOW = datetime.date.today().year
@@ -215,7 +231,7 @@ def test_years_of_two_digits_lie_together_and_in_the_past_if_they_can(tmp_path, 
     data, dates = dates_read(tmp_path, [f"25/03/{year % 100:02}" for year in years])
     assert [date.year for date in dates] == years
     later = [[f"25/03/{(years[-1] + 1) % 100:02}"], [f"25/03/{years[-1] + 1}"]]
-    np.testing.assert_array_equal(*reading.of_rows(later, stored(data.schema)))
+    np.testing.assert_array_equal(*served(later, stored(data.schema)))
 
 
 @pytest.mark.parametrize("years", [(NOW + 2, NOW + 5), (NOW - 70, NOW - 2), range(1, 32)])
@@ -263,9 +279,27 @@ def test_preparation_sees_only_training_rows_and_takes_raw_rows_after_json(tmp_p
     schema = stored(data.schema)
     assert (schema, schema.features[0].categories, schema.features[3].fill) == (data.schema, ("lima", "oslo"), 3)
     row = {"AGE": 1000, "town": "Pune", "member": True, "joined": "2030-01-01"}
-    for rows in ([row], [["Pune", 1, "2030-01-01", 1000]]):
-        np.testing.assert_array_equal(reading.of_rows(rows, schema), data.test.x)
+    for rows in (row, [["Pune", 1, "2030-01-01", 1000]]):
+        np.testing.assert_array_equal(served(rows, schema), data.test.x)
     assert data.test.x[0, :4].tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"input": np.full((1, 200_000), "a", object)}, "has 200000 columns, expected 3"),
+        ({"a": np.zeros(200_000), "b": np.zeros(200_000)}, "200,000 samples, expected 1 to 65,536"),
+        ({"a": np.zeros((1, 200_000)), "b": np.zeros(1)}, "a row has no 'a'"),
+    ],
+)
+def test_callers_table_of_the_wrong_size_is_refused_before_its_cells_are_copied(tmp_path, given, cause):
+    schema = read(table(tmp_path, made("a b label", lambda i: (i / 2, i / 4, i % 2)))).schema
+    tracemalloc.start()
+    with pytest.raises(InputError, match=cause):
+        raw.prepared(given, [raw.Spec("x", (2,), "float32")], schema)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200_000
 
 
 def test_held_out_rows_do_not_shape_the_preparation(tmp_path):
