@@ -23,7 +23,8 @@ PREDICT_BYTES = 256 * MIB
 PREDICT_TEXTS = 2_000_000
 PREDICT_QUEUE = 256
 HTTP_BODY_BYTES = 64 * MIB
-HTTP_VALUES, HTTP_LISTS = 8_000_000, 2_000_000  # in a JSON body; parsed, each takes far more room than its text
+# Parsed, a value of JSON takes about 50 bytes. A body may hold so many, or one for so many of its bytes.
+HTTP_VALUES, HTTP_BYTES_A_VALUE = 4_000_000, 8
 HTTP_HEAD_BYTES = 1 << 16
 HTTP_CONNECTIONS = 1024
 HTTP_SECONDS = 10.0  # for a request's head, and again for its first MiB

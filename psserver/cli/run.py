@@ -56,7 +56,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--hosts", type=_hosts, metavar="HOST,HOST", help="train there over ssh, with a worker for each GPU")
     add("--host-python", metavar="PATH", help="the hosts' Python that has psserver (default: it is searched for)")
     add("--exclude", action="append", default=[], metavar="PATH", help="is not sent to --hosts; each uses its own")
-    add("--token-file", metavar="FILE", help="the shared token (default: a new one)")
+    add("--token-file", type=commands.file_name, metavar="FILE", help="the shared token (default: a new one)")
     commands.add_server_flags(parser, "default 1")
     add = partial(parser.add_mutually_exclusive_group().add_argument, dest="on_edit", action="store_const")
     add("--resume", const="resume", help="go on from --out's weights, although the script has changed")

@@ -32,11 +32,23 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}{ERROR_MARK}{message} (see --help)\n")
 
 
+def file_name(text: str) -> str:
+    """Refuses the empty name that an unset shell variable leaves, which would turn a guard off."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty; name a file, or leave the flag out")
+    return text
+
+
 def add_spec_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cluster-spec", metavar="SPEC", help="a JSON or YAML file, or host:port (default: from $TF_CONFIG)")
-    add("--token-file", metavar="FILE", help="the shared token (default: the spec's, or $PSSERVER_TOKEN)")
-    add("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
+    add(
+        "--token-file",
+        type=file_name,
+        metavar="FILE",
+        help="the shared token (default: the spec's, or $PSSERVER_TOKEN)",
+    )
+    add("--tls-ca", type=file_name, metavar="FILE", help="use TLS, and trust this authority")
 
 
 def add_server_flags(parser: argparse.ArgumentParser, default_servers: str) -> None:

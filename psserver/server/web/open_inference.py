@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import idl
+from psserver import limits
 from psserver.errors import InputError
 from psserver.server.services.batcher import Answer
 from psserver.server.web import values
@@ -75,11 +77,15 @@ def _encoding(parameters: dict[str, Any], *, is_binary: bool) -> _Encoding:
 
 
 def _tensors(inputs: list[dict[str, Any]], binary: memoryview) -> dict[str, Array]:
-    given = {}
+    values.check_inputs(len(inputs))
+    given, texts = {}, 0
     for each in inputs:
         name, shape, datatype = each["name"], each["shape"], each["datatype"]
         count = tensors.check(name, shape, datatype)
         if (size := (each.get("parameters") or {}).get("binary_data_size")) is not None:
+            if (texts := texts + count * (datatype == "BYTES")) > limits.PREDICT_TEXTS:
+                message = f"the inputs hold {texts:,} strings, and the limit is {limits.PREDICT_TEXTS:,}; send fewer"
+                raise InputError(message, idl.ErrorCode.LIMIT)
             given[name], binary = tensors.decode(name, shape, datatype, binary[:size]), binary[size:]
             continue
         array = values.to_array(name, each["data"])

@@ -93,6 +93,7 @@ def _examples(body: bytes) -> tuple[dict[str, Array], int, object]:
         raise InputError('each of the "examples", and the "context", must be an object of named features')
     if both := columns.keys() & context.keys():
         raise InputError(f"{', '.join(sorted(both))[:200]} must be in the context or in the examples, not in both")
+    values.check_inputs(len(columns) + len(context))
     count = len(document["examples"])
     shared = {name: values.repeated(name, value, count) for name, value in context.items()}
     return _arrays(columns) | shared, count, document.get("signature_name")
@@ -112,6 +113,7 @@ def _columns(document: dict[str, Any], key: str) -> Any:
         raise InputError(f'"{key}" must be a list of one or more')
     if not isinstance(first := rows[0], dict) or values.is_bytes(first):
         return rows
+    values.check_inputs(len(first))
     if not all(isinstance(each, dict) and each.keys() == first.keys() for each in rows):
         raise InputError(f"all {key} must name the same inputs")
     return {name: [each[name] for each in rows] for name in first}
@@ -119,4 +121,5 @@ def _columns(document: dict[str, Any], key: str) -> Any:
 
 def _arrays(given: Any) -> dict[str, Array]:
     named = given if isinstance(given, dict) and not values.is_bytes(given) else {"input": given}
+    values.check_inputs(len(named))
     return {name: values.to_array(name, value) for name, value in named.items()}

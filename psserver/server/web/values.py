@@ -2,7 +2,6 @@
 
 import array
 import base64
-import binascii
 import codecs
 import contextlib
 import functools
@@ -17,9 +16,11 @@ from psserver import limits
 from psserver.errors import InputError
 from psserver.tensors.layout import Array
 
+_RAGGED = "its rows differ in length"
+
 
 def parse(body: bytes) -> dict[str, Any]:
-    if len(body) > limits.HTTP_LISTS:
+    if 4 * len(body) > limits.HTTP_VALUES:  # no byte counts for more
         _check_size(body)
     try:
         document = jiter.from_json(body.removeprefix(codecs.BOM_UTF8), cache_mode="keys")
@@ -31,57 +32,67 @@ def parse(body: bytes) -> dict[str, Any]:
 
 
 def _check_size(body: bytes) -> None:
-    """Bounds what the parser will make: each value but the outermost follows a comma or an opening bracket."""
-    lists = body.count(b"[") + body.count(b"{")
-    for count, limit, what in (
-        (lists, limits.HTTP_LISTS, "lists and objects"),
-        (lists + body.count(b","), limits.HTTP_VALUES, "values"),
-    ):
-        if count > limit:
-            remedy = "send fewer samples, or binary tensors"
-            raise InputError(
-                f"the body has {count:,} {what}, and the limit is {limit:,}; {remedy}", idl.ErrorCode.LIMIT
-            )
+    """Bounds the memory that parsing will take, in units of one number's 50 bytes.
+
+    Each value but the outermost follows a comma or an opening bracket.
+    """
+    count = body.count(b",") + body.count(b'"') // 2 + 2 * body.count(b"[") + 4 * body.count(b"{")
+    if count > (limit := max(limits.HTTP_VALUES, len(body) // limits.HTTP_BYTES_A_VALUE)):
+        raise InputError(
+            f"the body has {count:,} values, with a string or a list as two and an object as four, "
+            f"and for its size the limit is {limit:,}; send fewer samples, or binary tensors",
+            idl.ErrorCode.LIMIT,
+        )
+
+
+def check_inputs(count: int) -> None:
+    """Refuses too many names, as each one's array takes the memory of a dozen values."""
+    if count > limits.TENSORS:
+        message = f"the body names {count:,} inputs, and the limit is {limits.TENSORS:,}; send each row as a list"
+        raise InputError(message, idl.ErrorCode.LIMIT)
 
 
 def is_bytes(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"b64"}
 
 
-def _leaves(value: Any) -> Any:
+def _leaf(value: Any) -> Any:
     if is_bytes(value):
         return base64.b64decode(value["b64"], validate=True)
-    if isinstance(value, dict):
-        raise ValueError("an object stands where a value should")
-    return list(map(_leaves, value)) if isinstance(value, list) else value
+    if isinstance(value, dict | list):
+        raise ValueError("an object stands where a value should" if isinstance(value, dict) else _RAGGED)
+    return value
 
 
-def _plain_numbers(value: Any) -> Array:
-    """Converts a picture's many short lists several times as fast as NumPy. Raises for all but exact numbers."""
+def _flattened(value: Any) -> tuple[list[Any], list[int]]:
+    """Finds the elements and the shape of nested lists, in a fraction of the time and memory that NumPy takes."""
     level, shape = [value], []
-    while isinstance(level[0], list):
-        (size,) = set(map(list.__len__, level))
+    while level and isinstance(level[0], list):
+        try:
+            (size,) = set(map(list.__len__, level))
+        except (TypeError, ValueError):
+            raise ValueError(_RAGGED) from None
         level = level[0] if len(level) == 1 else functools.reduce(operator.iconcat, level, [])
         shape.append(size)
-    numbers = np.frombuffer(array.array("d", level))
-    if np.vdot(numbers, numbers) >= 2.0**106:
-        raise ValueError
-    return numbers.reshape(shape)
+    return level, shape
+
+
+def _vector(elements: list[Any]) -> Array:
+    try:
+        numbers = np.frombuffer(array.array("d", elements))
+    except TypeError:
+        return np.fromiter(map(_leaf, elements), object, len(elements))
+    is_long = np.vdot(numbers, numbers) >= 2.0**106 and np.abs(numbers).max() <= 1 << 63  # float64 may round integers
+    return exact if is_long and (exact := np.array(elements)).dtype != object else numbers
 
 
 def to_array(name: str, value: Any) -> Array:
     """Makes an array of numbers, or else of objects: text, bytes, and None for a missing cell."""
-    with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
-        return _plain_numbers(value)
     try:
-        values = np.array(_leaves(value), object)
-        if all(isinstance(each, int | float) for each in values.flat):
-            return np.array(value) if values.size and np.abs(values).max() < 1 << 63 else values.astype(np.float64)
-        if any(isinstance(each, list) for each in values.flat):
-            raise ValueError("its rows differ in length")
-    except (ValueError, TypeError, OverflowError, RecursionError, RuntimeError, binascii.Error) as error:
+        elements, shape = _flattened(value)
+        return _vector(elements).reshape(shape)
+    except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"the input {name!r} is no tensor: {str(error)[:200]}") from None
-    return values
 
 
 def repeated(name: str, value: Any, count: int) -> Array:

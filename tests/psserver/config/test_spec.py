@@ -1,6 +1,7 @@
 import pytest
 
 from psserver import ClusterSpec, PSError
+from psserver.config import commands
 from psserver.config.flags import JobFlags
 from psserver.config.spec import Address
 from psserver.errors import InputError
@@ -79,6 +80,14 @@ def test_bad_spec_names_its_fault(tmp_path, content, cause):
         load(tmp_path, content)
     assert cause in str(error.value)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("flag", ["--token-file", "--tls-ca"])
+def test_empty_flag_does_not_turn_a_guard_off(capsys, flag):
+    commands.add_spec_flags(parser := commands.Parser())
+    with pytest.raises(SystemExit):
+        parser.parse_args([flag, ""])
+    assert f"{flag}: it is empty; name a file" in capsys.readouterr().err
 
 
 def test_missing_file_is_named():

@@ -22,7 +22,7 @@ from psserver.keras.inference import Predictor
 from psserver.server.job.live_model import LiveModel
 from psserver.server.rpc import listener
 from psserver.server.services.batcher import Batcher
-from psserver.server.web import connection, http, values
+from psserver.server.web import connection, http, open_inference, values
 from psserver.server.web.models import Models
 from psserver.tensors.layout import Version
 from psserver.timing import Stopwatch
@@ -215,11 +215,16 @@ def test_idle_connection_is_kept_for_75_seconds_unless_its_place_is_needed(serve
 
 
 @pytest.mark.parametrize(
-    ("value", "limit"),
-    [(b"[[]],", "2,000,000"), (b'{"":0},', "2,000,000"), (b"0,", "8,000,000"), (b'"ab",', "8,000,000")],
+    ("value", "size", "limit"),
+    [
+        (b"[[]],", 60_000_000, "7,500,002"),
+        (b'{"":0},', 6_000_000, "4,000,000"),
+        (b"0,", 9_000_000, "4,000,000"),
+        (b'"ab",', 39_000_000, "4,875,002"),
+    ],
 )
-def test_body_of_too_many_values_is_refused_before_it_is_parsed(value, limit):
-    body = b'{"instances":[' + value * (60_000_000 // len(value)) + b"0]}"
+def test_body_of_too_many_values_is_refused_before_it_is_parsed(value, size, limit):
+    body = b'{"instances":[' + value * (size // len(value)) + b"0]}"
     tracemalloc.start()
     with pytest.raises(InputError, match=f"the limit is {limit}; send fewer samples"):
         values.parse(body)
@@ -232,3 +237,17 @@ def test_large_body_is_served_or_refused_with_413(server):
     server.holds(model_of(lambda x: x + 1, 1000))
     assert server.v1("predict", instances=[[0.5] * 1000] * 300) == [[1.5] * 1000] * 300
     assert server.call("/v1/models/m:predict", json.dumps({"instances": [[[]]] * 1_000_001}).encode())[0] == 413
+    names = json.dumps({"inputs": dict.fromkeys(range(20_001), 0)}).encode()
+    assert server.call("/v1/models/m:predict", names)[0] == 413
+
+
+def test_strings_of_all_binary_tensors_count_toward_one_limit(monkeypatch):
+    monkeypatch.setattr(limits, "PREDICT_TEXTS", 3)
+    tensor = {"shape": [2], "datatype": "BYTES", "parameters": {"binary_data_size": 8}}
+    head = json.dumps({"inputs": [tensor | {"name": name} for name in "ab"]}).encode()
+    with pytest.raises(InputError, match="the inputs hold 4 strings, and the limit is 3"):
+        open_inference._call(head + bytes(16), str(len(head)))
+
+
+def test_long_integers_stay_exact():
+    assert values.to_array("ids", [[2**53 + 1], [2**63 - 1]]).tolist() == [[2**53 + 1], [2**63 - 1]]
