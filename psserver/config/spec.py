@@ -18,6 +18,7 @@ from psserver.errors import InputError, first_line
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:/\[\]]+))(?::(?P<port>[^:/]*))?")
 _HOST = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?")
 _COMMENT_LINE = re.compile(r"^[ \t]*//.*$", re.MULTILINE)
+_PASTED_SPACES = re.compile(r"(?<=[:-])\xa0|^[ \xa0]+", re.MULTILINE)  # a web page's, which YAML takes for letters
 _TOP_KEYS = ("ps", "worker", "job", "token_file", "tls_ca")
 _SYNONYMS = {"cn": "worker", "workers": "worker"}
 
@@ -106,7 +107,7 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> Any:
-    text = _COMMENT_LINE.sub("", text)
+    text = _COMMENT_LINE.sub("", _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text))
     try:
         return json.loads(text, object_pairs_hook=_Pairs)
     except (ValueError, RecursionError):

@@ -44,7 +44,7 @@ def _value(word: str) -> str:
 
 def places(words: Iterable[str], names: Sequence[str]) -> Array:
     """Finds each word among the names, or gives -1. Failing that, 7 finds 007 and 1 finds true, if only one fits."""
-    exact = {spelling(name): place for place, name in enumerate(names)}
+    exact = {spelling(name.strip()): place for place, name in enumerate(names)}
     alike = Counter(map(_value, exact))
     near = {_value(name): place for name, place in exact.items() if alike[_value(name)] == 1}
     return np.array([exact.get(word, near.get(_value(word), -1)) for word in map(spelling, words)], np.int32)
@@ -57,8 +57,7 @@ def _names(labels: Array) -> tuple[list[str], Array]:
             raise NotClasses(f"each label has shape {labels.shape[1:]} and is not one-hot; pass --task regression")
         labels = labels.argmax(axis=1)
     distinct, index = np.unique(labels, return_inverse=True)
-    names = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in distinct]
-    names = [unicodedata.normalize("NFKC", name) for name in names]
+    names = [plain(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in distinct]
     return [spelling(name) if is_number(name) else name for name in names], index
 
 

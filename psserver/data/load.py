@@ -26,6 +26,7 @@ _READERS = (cifar, idx, arrays, images, libsvm)  # the first to recognise a file
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab|data|xlsx)$|^(part-|train|test)")
 _PARTITION = re.compile(r"(?!(split|set|subset|partition|fold)=)[^=]+=.*")  # whose value says nothing of the split
 _HEAD_BYTES = 4096
+_LFS_POINTER = b"version https://git-lfs"
 _TEST = re.compile(r"(?<![a-z])(t10k|test|testing)(?![a-z])|\.t$")
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
 
@@ -142,6 +143,8 @@ def _recognised(source: str) -> tuple[ModuleType, list[File], list[File]]:
         # Among other files, a table needs its name, or a README would pass for one.
         is_table = not file.parts or _TABLE_NAME.search(file.name) or head.startswith(b"PAR1")
         reader = next((each for each in _READERS if each.recognises(file, head)), None)
+        if (reader or is_table or file.name.endswith((".parquet", ".npz"))) and head.startswith(_LFS_POINTER):
+            raise InputError(f"{file} is a Git LFS pointer, not the data; run git lfs pull")
         (by_reader.setdefault(reader, []) if reader else tables if is_table else strays).append(file)
     if tables and by_reader.keys().isdisjoint((cifar, idx, images)):  # these often come with a list of their files
         by_reader[_tables()], tables = tables, []

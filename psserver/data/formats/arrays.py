@@ -67,7 +67,7 @@ def checked(source: object, x: Any, y: Any) -> Samples:
         x, y = SparseRows.of(x) if is_sparse else np.asarray(x), np.asarray(y)
     except (TypeError, ValueError) as error:
         raise InputError(f"{source}: x and y must be arrays ({first_line(error)})") from None
-    if x.dtype.kind not in "biuf" or x.ndim < 2:
+    if x.dtype.kind not in "biuf" or x.ndim < 2 or 0 in x.shape[1:]:
         raise InputError(f"{source}: x is {x.dtype} {x.shape}, expected numbers with a row for each sample")
     if y.shape[:1] != (x.shape[0],) or not y.size:
         raise InputError(f"{source}: y has shape {y.shape}, expected one label for each of {x.shape[0]:,} samples")

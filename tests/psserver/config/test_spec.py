@@ -90,6 +90,11 @@ def test_empty_flag_does_not_turn_a_guard_off(capsys, flag):
     assert f"{flag}: it is empty; name a file" in capsys.readouterr().err
 
 
+def test_spec_pasted_with_no_break_spaces_means_the_same(tmp_path):
+    text = "ps:\n  - a:1\njob:\n  epochs: 3\n"
+    assert load(tmp_path, text.replace(" ", "\xa0")) == load(tmp_path, text)
+
+
 def test_missing_file_is_named():
     with pytest.raises(PSError, match=r"cluster.json: no such file"):
         ClusterSpec.load("cluster.json")

@@ -115,6 +115,7 @@ def test_text_file_reads_the_same_however_it_was_saved(tmp_path, name):
         (CSV.encode() + b"caf\xe9,1,2,3\n", "is not UTF-8 text, and its encoding cannot be known"),
         ("label,a\n", "has no samples"),
         ("", "has no rows"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n", "a Git LFS pointer"),
         (LIBSVM.replace("2:7", "2:x"), "line 3: .* expected LABEL INDEX:VALUE"),
         (LIBSVM.replace("1:4 2:5", "2:4 2:5"), "line 4"),
         (LIBSVM.replace("-1 1:1.25", "1,2 1:1.25"), "line 2: it has several labels"),
@@ -168,11 +169,17 @@ def test_npz_has_its_own_test_set_and_is_never_unpickled(tmp_path):
         ({"x": X, "y": np.array([None] * 4)}, "allow_pickle"),
         ({"x": X, "y": [0, 1]}, "each of 4 samples"),
         ({"x": np.where(X == 7, np.nan, X), "y": [0, 1, 0, 1]}, "sample 2 of"),
+        ({"x": X[:, :0], "y": [0, 1, 0, 1]}, "expected numbers with a row for each sample"),
         ({"pixels": X}, "holds pixels"),
     ):
         np.savez(tmp_path / "b.npz", **arrays)
         with pytest.raises(InputError, match=cause):
             read(tmp_path / "b.npz")
+
+
+def test_padding_of_an_arrays_labels_makes_no_class(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=["yes", "no ", "yes", "no"])
+    assert_is_the_sample(read(tmp_path / "a.npz"))
 
 
 @pytest.fixture
