@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import logging
 import os
+import shlex
 import socket
 import sys
 from functools import partial
@@ -19,7 +20,7 @@ from psserver.config import commands, gpus
 from psserver.config.description import Description
 from psserver.config.flags import JobFlags
 from psserver.config.job import Job, number
-from psserver.config.models import traits
+from psserver.config.models import NO_MODEL, traits
 from psserver.data import load, providers
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError
@@ -117,6 +118,10 @@ def _describe(target: Target) -> idl.Description:
     channel = Channel(target)
     try:
         description: idl.Description = channel.call("describe")
+        job = Description.from_json(description.job).job
+        if job.model == NO_MODEL and (script := channel.call("get_global_status").script):
+            remedy = f"add machines with `psctl join {shlex.quote(str(job.out))} --hosts HOST` beside its psctl run"
+            raise InputError(f"the ps has a job of {script}, whose workers are copies of that script; {remedy}")
     finally:
         channel.close()
     return description

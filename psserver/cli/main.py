@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from psserver.cli import bench, predict, queries, results, run, status
+from psserver.cli import bench, join, predict, queries, results, run, status
 from psserver.config import commands
 from psserver.config.job import POSITIVE, number
 from psserver.keras import runtime
@@ -51,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
         return sub
 
     run.add_flags(add(run.run, "train with a ps and several workers, on this machine or through an engine"))
+    join.add_flags(add(join.join, "add machines to the job that psctl run has in a folder"))
     sub = add_query(status.status, "show the job's progress, its workers, and what holds it back")
     sub.add_argument("--watch", type=POSITIVE, nargs="?", const=1.0, metavar="SECONDS", help="and keep showing it")
     add_query(queries.forecast, "show which worker needs weights next, and when")

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import os
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,13 +51,18 @@ def _hosts(text: str) -> list[str]:
     return hosts
 
 
+def add_host_flags(parser: argparse.ArgumentParser, add_hosts: Callable[..., object]) -> None:
+    add = parser.add_argument
+    add_hosts("--hosts", type=_hosts, metavar="HOST,HOST", help="train there over ssh, with a worker for each GPU")
+    add("--host-python", metavar="PATH", help="the hosts' Python that has psserver (default: it is searched for)")
+    add("--exclude", action="append", default=[], metavar="PATH", help="is not sent to --hosts; each uses its own")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", type=runtime.device_flag, default="auto", metavar="auto|cpu|gpu:N", help="of workers")
     add("--max-restarts", type=number(int, 0), default=3, metavar="N", help="of each daemon (default 3)")
-    add("--hosts", type=_hosts, metavar="HOST,HOST", help="train there over ssh, with a worker for each GPU")
-    add("--host-python", metavar="PATH", help="the hosts' Python that has psserver (default: it is searched for)")
-    add("--exclude", action="append", default=[], metavar="PATH", help="is not sent to --hosts; each uses its own")
+    add_host_flags(parser, add)
     add("--token-file", type=commands.file_name, metavar="FILE", help="the shared token (default: a new one)")
     commands.add_server_flags(parser, "default 1")
     add = partial(parser.add_mutually_exclusive_group().add_argument, dest="on_edit", action="store_const")
@@ -77,7 +84,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         for name, (parse, metavar) in _RESOURCES.items():
             add(f"--{role}-{name}", type=parse, metavar=metavar, help=f"for each {role}")
     JobFlags.add_to(parser)
-    parser.add_argument("script", nargs="?", metavar="SCRIPT.py", help="a script that calls psserver.keras.fit")
+    parser.add_argument(
+        "script", nargs="?", metavar="SCRIPT.py", help="a script that calls psserver.keras.fit or psserver.torch.join"
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
 
 
@@ -159,6 +168,8 @@ def plan_from(args: argparse.Namespace) -> LaunchPlan:
         args.token_file,
         script,
         args.on_edit,
+        host_python=args.host_python,
+        excluded=tuple(map(os.path.abspath, args.exclude)),
     )
 
 
@@ -188,7 +199,8 @@ def train(plan: LaunchPlan, engine: Engine) -> dict[str, Any]:
     if document.get("outcome") != FINISHED or document == before:
         raise PSError(f"the job has ended, but its {summary.FILE} could not be written to {out}")
     if plan.script and not document["in_rounds"]:
-        text.say(f"warning: {document['script']} never called psserver.keras.fit, so its copies shared no work")
+        calls = "psserver.keras.fit or psserver.torch.join"
+        text.say(f"warning: {document['script']} never called {calls}, so its copies shared no work")
     elif plan.script:
         text.say("\n".join(summary.closing_lines(document, out, has_model=MODEL in places.at(out).names())))
     return document

@@ -23,6 +23,7 @@ class Placement(NamedTuple):
     on_edit: str | None = None  # "resume" or "restart"
     is_local: bool = False  # it sees the same files as the chief
     copies: int = 1  # that had been started when this one was; 0 if the scheduler does not say
+    has_joined: bool = False  # psctl join added it, so its failure is not the job's
 
     def publish(self) -> None:
         os.environ[_VARIABLE] = json.dumps([os.getpid(), *self])

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import secrets
 import shutil
@@ -16,12 +15,13 @@ from typing import NoReturn, Self
 import idl
 from psserver.client.channel import Channel, Target
 from psserver.config import addresses, script, security
-from psserver.config.description import Description
-from psserver.config.job import new_run_folder
+from psserver.config.job import Job, new_run_folder
 from psserver.config.spec import ClusterSpec
 from psserver.errors import InputError, PSError, first_line
 from psserver.launch import node
 from psserver.launch.engine import Engine, LaunchPlan, RunningDaemon
+from psserver.launch.inbox import Inbox
+from psserver.launch.joining import Joining
 from psserver.launch.node import DaemonSpec
 from psserver.observe import text
 from psserver.storage import places, remote
@@ -38,8 +38,9 @@ def local_folder(plan: LaunchPlan) -> Path:
 
 
 class _Daemon:
-    def __init__(self, name: str, start: Callable[[int], RunningDaemon]) -> None:
-        self.name, self.restarts, self._start = name, 0, start
+    def __init__(self, name: str, start: Callable[[int], RunningDaemon], joining: Joining | None = None) -> None:
+        """`joining` is given for one that `psctl join` added."""
+        self.name, self.restarts, self._start, self.joining = name, 0, start, joining
         self.heard_at: float | None = None  # by the ps, in this life
         self.running, self._started_at = start(0), time.monotonic()
 
@@ -64,7 +65,13 @@ class Cluster:
         self._workers: list[_Daemon] = []
         self.status: idl.Status | None = None
         self._published = self._is_stopping = self._told_of_wait = False
-        self._frozen_seconds, self._chief_ended_at = math.inf, 0.0
+        job = plan.job.applied_to(Job())
+        self._frozen_seconds, self._chief_ended_at = max(job.progress_timeout, job.heartbeat_timeout), 0.0
+        self._worker: DaemonSpec  # what all workers have in common
+        self._inbox: Inbox | None = None
+        self._preparing: Joining | None = None  # one at a time, since each takes the next ranks
+        self._watched: list[Joining] = []
+        self._next_rank = plan.workers
         self._ps = Channel(Target.of(self.spec, 0, self.token))
 
     def __enter__(self) -> Self:
@@ -91,23 +98,24 @@ class Cluster:
             sources = {"script": plan.script[0]}
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         worker = DaemonSpec("worker", 0, flags, self.token, sources, threads=plan.worker.cpus, environment=inherited)
-        worker = worker._replace(arguments=list(plan.script[1:]))
+        self._worker = worker = worker._replace(arguments=list(plan.script[1:]))
         worker = worker if self._engine.has_files else node.with_files(worker)
-
-        def placed(order: DaemonSpec) -> _Daemon:
-            return _Daemon(order.name, lambda life: self._engine.start(order, self._log_file(order.name), life))
-
         try:
             self._servers.append(_Daemon("ps", lambda _: node.start(leader, logs / "ps.log", self._relay)))
             for index in range(1, plan.servers):  # before the workers, which could take all of an engine's room
-                self._servers.append(placed(DaemonSpec("ps", index, server, self.token)))
+                self._servers.append(self._start(self._engine, DaemonSpec("ps", index, server, self.token)))
             for index in range(plan.workers):
                 label, is_chief = plan.names[index] if plan.names else None, bool(plan.script) and not index
-                self._workers.append(placed(worker._replace(index=index, label=label, attached=is_chief)))
+                order = worker._replace(index=index, label=label, attached=is_chief)
+                order = order._replace(stopped_seconds=self._frozen_seconds if is_chief else None)
+                self._workers.append(self._start(self._engine, order))
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _start(self, engine: Engine, order: DaemonSpec, joining: Joining | None = None) -> _Daemon:
+        return _Daemon(order.name, lambda life: engine.start(order, self._log_file(order.name), life), joining)
 
     def _log_file(self, name: str) -> Path:
         return self._folder / "logs" / f"{name.replace('/', '_')}.log"
@@ -123,8 +131,6 @@ class Cluster:
         try:
             self.status = status = self._ps.call("get_global_status")
             if not self._published:
-                job = Description.from_json(self._ps.call("describe").job).job
-                self._frozen_seconds = max(job.progress_timeout, job.heartbeat_timeout)
                 self._publish_spec()
         except PSError:
             self.status = None
@@ -138,8 +144,12 @@ class Cluster:
                 by_name[worker.name].note_heard(now - worker.silent_seconds)
 
     def _publish_spec(self) -> None:
-        """Writes the spec and the token, for `psctl status` and the like in another terminal."""
+        """Opens the inbox and writes the spec and the token, for `psctl join`, `psctl status` and the like."""
         self._published = True
+        try:
+            self._inbox = Inbox(self._folder)
+        except OSError as error:
+            self._say(f"warning: no machine can join, since {self._folder} has no inbox: {first_line(error)}")
         token_file, spec_file = self._folder / "token", self._folder / "cluster.json"
         try:
             if not self._token_is_the_users():
@@ -166,14 +176,64 @@ class Cluster:
         if self._plan.script and self.status is None:
             return True  # the ps is to hear how the script ends
         for daemon in others:
-            if self._plan.script and daemon.running.poll() == script.FAILED:
-                self._fail(daemon)
-            if (ended := daemon.running.poll()) and not self._is_stopping:
-                self._recover(daemon, ended, retry=True)
-            elif ended == 0 and status is not None and not self._plan.script:
-                # It was told that the job is over, but the checkpoint may be older.
-                daemon.restart()
+            try:
+                self._tend(daemon, ps_restarted=status is not None)
+            except PSError as error:
+                if daemon.joining is None:
+                    raise
+                self._workers.remove(daemon)
+                self._say(f"warning: {daemon.name} is dropped, and the job goes on without it: {error}")
+                daemon.joining.note_dropped(daemon.name, str(error))
+        self._admit()
         return not self._plan.script or self._supervise_copies()
+
+    def _tend(self, daemon: _Daemon, *, ps_restarted: bool) -> None:
+        """Starts a daemon again if it has crashed. Raises if it has failed for good."""
+        ended = daemon.running.poll()
+        if self._plan.script and ended == script.FAILED:
+            if daemon.joining:
+                raise PSError(daemon.running.cause())
+            self._fail(daemon)
+        if ended and not self._is_stopping:
+            self._recover(daemon, ended, retry=True)
+        elif ended == 0 and ps_restarted and not self._plan.script:
+            daemon.restart()  # it was told that the job is over, but the checkpoint may be older
+
+    def _admit(self) -> None:
+        """Takes each `psctl join` one step further."""
+        if self._preparing is None and self._inbox and (request := self._inbox.take()):
+            present = [daemon.name for daemon in self._workers]
+            self._preparing = Joining(request, self._plan, self.address, self._next_rank, present)
+        elif (joining := self._preparing) and joining.prepared.done():
+            self._preparing = None
+            try:
+                self._start_joined(joining)
+                self._watched.append(joining)
+            except (PSError, OSError) as error:
+                joining.request.finish(error)
+        self._settle_joins()
+
+    def _start_joined(self, joining: Joining) -> None:
+        engine, names = joining.prepared.result()
+        joining.request.check_awaited()
+        is_trained = self.status and self.status.state in (idl.JobState.FINISHED, idl.JobState.EXPORTED)
+        if self._is_stopping or (self._chief_ended_at if self._plan.script else is_trained):
+            raise InputError("the job is ending, so it needs no more machines")
+        first, self._next_rank = self._next_rank, self._next_rank + len(names)
+        flags = [*self._worker.flags, *["--joined", f"--copies={self._next_rank}"] * bool(self._plan.script)]
+        for index, name in enumerate(names, first):
+            self._workers.append(
+                self._start(engine, self._worker._replace(index=index, label=name, flags=flags), joining)
+            )
+            joining.note_started(name)
+        self._say(f"psctl join adds {', '.join(names)}")
+
+    def _settle_joins(self, *, at_once: bool = False) -> None:
+        if self._watched:
+            known = self.status.workers if self.status else []
+            under_way = {each.name for each in known if each.state == "active" and each.totals.samples_applied}
+            under_way |= {each.name for each in self._workers if each.joining and each.running.poll() == 0}
+            self._watched = [each for each in self._watched if not each.settle(under_way, at_once=at_once)]
 
     def _supervise_copies(self) -> bool:
         """Replaces a frozen chief, and waits for the others after its end. Returns whether any copy is awaited."""
@@ -233,6 +293,10 @@ class Cluster:
         """Ends the workers first, so that the last checkpoint has all their work, and the other shards last."""
         was_running = self._published and self._servers[0].running.poll() is None
         try:
+            if not error:
+                self._settle_joins(at_once=True)
+            if self._inbox:
+                self._inbox.close()
             if was_running and isinstance(error, Exception):
                 self._report(idl.Ending.FAILED, first_line(error))
             if self._engine.remote and self._published:

@@ -30,6 +30,8 @@ class LaunchPlan:
     script: tuple[str, ...] = ()  # its path and its arguments
     on_edit: str | None = None  # "resume" or "restart"
     names: tuple[str, ...] = ()  # of the workers, in place of their numbers
+    host_python: str | None = None
+    excluded: tuple[str, ...] = ()  # absolute paths that no host is sent, even one that joins later
 
     def resources(self, daemon: DaemonSpec) -> Resources:
         return self.worker if daemon.role == "worker" else self.ps

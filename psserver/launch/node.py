@@ -47,6 +47,7 @@ class DaemonSpec(NamedTuple):
     environment: dict[str, str] | None = None
     folder: str | None = None  # to run in
     silence: float | None = None  # seconds without a heartbeat from the launcher that end it
+    stopped_seconds: float | None = None  # for which a signal may stop it before it is killed
 
     @property
     def name(self) -> str:
@@ -131,8 +132,9 @@ def start(daemon: DaemonSpec, log_file: Path, on_line: Callable[[str], None] | N
         *(f"--{flag}={value}" for flag, value in (daemon.sources or {}).items()),
     ]
     module = PS if daemon.role == "ps" else SCRIPT if "script" in (daemon.sources or {}) else WORKER
+    command, on_line = python(module, *flags), on_line or warning_printer(daemon)
     return Process(
-        python(module, *flags), environment, log_file, on_line or warning_printer(daemon), attached=daemon.attached
+        command, environment, log_file, on_line, attached=daemon.attached, stopped_seconds=daemon.stopped_seconds
     )
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -32,12 +33,16 @@ class Process:
         first_line: str | None = None,
         *,
         attached: bool = False,
+        stopped_seconds: float | None = None,
     ) -> None:
         """Starts it. An `attached` one writes where the launcher does, and keeps no log.
 
-        After `first_line`, its input gets an empty line as a heartbeat.
+        After `first_line`, its input gets an empty line as a heartbeat. If a signal has stopped it for
+        `stopped_seconds`, `poll` kills it.
         """
         self.log_file, self._on_line = log_file, on_line
+        self._stopped_seconds, self._is_frozen = stopped_seconds, False
+        self._stopped_at: float | None = None
         self._last_lines: deque[str] = deque(maxlen=20)
         # Its own session, so that Ctrl-C reaches only the launcher, which then ends things in order.
         self._child = subprocess.Popen(
@@ -83,8 +88,10 @@ class Process:
 
     def poll(self, seconds: float = 0) -> int | None:
         """Waits this long for its end. Returns the exit status once it has ended and all that it printed is read."""
+        if (was_running := self._child.returncode is None) and self._stopped_seconds is not None:
+            self._kill_if_stopped_for(self._stopped_seconds)
         try:
-            was_running, status = self._child.returncode is None, self._child.wait(seconds)
+            status = self._child.wait(seconds)
         except subprocess.TimeoutExpired:
             return None
         if was_running and status:  # a loader's processes outlive a script that is killed
@@ -94,9 +101,22 @@ class Process:
         self.end_input()
         return status
 
+    def _kill_if_stopped_for(self, seconds: float) -> None:
+        """Asks the kernel, which tells a stopped process from a busy one. A missing heartbeat does not."""
+        has_changed, change = os.waitpid(self._child.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if has_changed:
+            self._stopped_at = time.monotonic() if os.WIFSTOPPED(change) else None
+            if os.WIFEXITED(change) or os.WIFSIGNALED(change):
+                self._child.returncode = os.waitstatus_to_exitcode(change)
+        elif self._stopped_at is not None and time.monotonic() - self._stopped_at > seconds:
+            self._is_frozen = True
+            self.kill()
+
     def cause(self) -> str:
         """Says in one line why it ended."""
         status = self._child.returncode
+        if self._is_frozen:
+            return f"frozen by a signal for {self._stopped_seconds:g} s"
         if status < 0:
             return f"killed by {next((s.name for s in signal.Signals if s == -status), -status)}"
         for line in reversed(self._last_lines):

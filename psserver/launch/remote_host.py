@@ -3,19 +3,21 @@
 import contextlib
 import importlib.metadata
 import json
+import secrets
 import shlex
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import xxhash
 
 from psserver.config import gpus
+from psserver.config.spec import Address
 from psserver.errors import PSError, first_line
 from psserver.launch import host, mirror
 from psserver.launch.bundle import Bundle
@@ -33,6 +35,21 @@ _FIND_AND_CHECK = (
 )
 
 
+class Tunnel(NamedTuple):
+    """A port on a host's loopback that ssh carries to an address here."""
+
+    entrance: Address
+    target: Address
+
+    @classmethod
+    def to(cls, target: Address) -> "Tunnel":
+        """Draws a new port each time, below those that systems hand out: a cut link leaves the last one taken."""
+        return cls(Address("127.0.0.1", 20000 + secrets.randbelow(12000)), target)
+
+    def flags(self, *, is_required: bool) -> list[str]:
+        return ["-R", f"{self.entrance}:{self.target}", *["-o", "ExitOnForwardFailure=yes"] * is_required]
+
+
 class Host:
     def __init__(self, destination: str) -> None:
         self.destination, self.name = destination, destination.removeprefix("ssh://").rpartition("@")[2]
@@ -47,13 +64,14 @@ class Host:
         # Hosts may share a home folder, and several machines may launch on one host.
         self._key = xxhash.xxh3_64_hexdigest(f"{own} {destination}".encode(errors="replace"))
 
-    def command(self, *words: str, greets: bool = False) -> list[str]:
+    def command(self, *words: str, greets: bool = False, flags: Sequence[str] = ()) -> list[str]:
         """Makes the ssh command that runs `words` there. One that `greets` prints a line once it has logged in."""
         options = (word for option in _OPTIONS for word in ("-o", option))
         return [
             "ssh",
             "-T",
             *options,
+            *flags,
             "--",
             self.destination,
             "echo logged in; " * greets + f"exec {shlex.join(words)}",
@@ -65,14 +83,14 @@ class Host:
         lines = (line.removeprefix("hostname ") for line in found.stdout.splitlines() if line.startswith("hostname "))
         return next(lines, self.name)
 
-    def check(self, bundle: Bundle, addresses: dict[str, int], python: str | None) -> None:
+    def check(self, bundle: Bundle, addresses: dict[str, int], python: str | None, flags: Sequence[str] = ()) -> None:
         """Learns what the host has. The error says what is wrong, without the host's name."""
         if self.is_here:
             self.gpus, self.reaches = len(gpus.visible()), list(addresses)
             return
         pythons, version = [python] if python else [sys.executable, f"{_ENVIRONMENT}/bin/python"], host.version()
         request = self._request(bundle=vars(bundle), addresses=list(addresses.items()))
-        command = self.command("sh", "-c", _FIND_AND_CHECK, version, *pythons)
+        command = self.command("sh", "-c", _FIND_AND_CHECK, version, *pythons, flags=flags)
         result = subprocess.run(command, input=request, capture_output=True)
         answers = list(_answers(iter(result.stdout.splitlines())))
         if result.returncode == _NOT_FOUND:

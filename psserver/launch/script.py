@@ -31,6 +31,7 @@ def main() -> int:
     add("--launch", default="")
     add("--on-edit", choices=("resume", "restart"))
     add("--local", action="store_true")
+    add("--joined", action="store_true")
     add("--connect-timeout", type=float, default=60)
     add("--script", required=True)
     add("--argument", action="append", default=[])
@@ -42,7 +43,10 @@ def main() -> int:
         return status
     try:
         status, failure = _run(args.script, args.argument)
-        _tell_ps(args, status, failure)
+        if not args.joined:
+            _tell_ps(args, status, failure)
+        elif failure:  # the launcher drops this copy, and the job goes on
+            print(f"psctl{commands.ERROR_MARK}{failure}", file=sys.stderr)
     except KeyboardInterrupt as interrupt:
         return commands.status_after(interrupt)
     return status
@@ -67,7 +71,8 @@ def _place(args: argparse.Namespace) -> None:
     spec, index = commands.spec_from_flags(args), commands.index_from_flags(args, "worker") or 0
     name = args.name or f"worker-{index}"
     connection = (str(spec.ps[0]), index, args.connect_timeout, spec.token_file, spec.tls_ca)
-    script.Placement(*connection, name, args.seed, args.launch, args.on_edit, args.local, args.copies).publish()
+    job = (args.seed, args.launch, args.on_edit)
+    script.Placement(*connection, name, *job, args.local, args.copies, args.joined).publish()
     os.environ |= gpus.environment_for(args.device, index)
     if args.device == "cpu":
         runtime.keep_to_cpu()

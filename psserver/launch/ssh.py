@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import ipaddress
 import json
 import os
 import shutil
@@ -12,15 +13,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from psserver.config import addresses
+from psserver.config.spec import Address
 from psserver.errors import InputError, PSError
 from psserver.launch import bundle, node
 from psserver.launch.bundle import Bundle
 from psserver.launch.engine import LaunchPlan, RunningDaemon
 from psserver.launch.node import DaemonSpec
 from psserver.launch.process import Process
-from psserver.launch.remote_host import LOST, Host
+from psserver.launch.remote_host import LOST, Host, Tunnel
 from psserver.observe import text
 
 _LOGINS = 8  # at once: by default sshd begins to drop connections at 10, and all may pass through one jump host
@@ -29,11 +32,25 @@ _LOGIN_SECONDS, _RETRY_SECONDS = 10.0, 3.0
 _SILENCE_SECONDS = 15.0  # after which a host ends its daemons, since the launcher may be gone behind a cut link
 
 
+class RunningJob(NamedTuple):
+    """The job that hosts are to join."""
+
+    ps: Address
+    first: int  # the index of the first new worker
+    say: Callable[[str], None]
+    check_awaited: Callable[[], None]  # raises once the hosts are no longer wanted
+
+
 class Ssh:
     remote = has_files = True
 
     def __init__(
-        self, plan: LaunchPlan, destinations: list[str], python: str | None, excluded: Sequence[str] = ()
+        self,
+        plan: LaunchPlan,
+        destinations: list[str],
+        python: str | None,
+        excluded: Sequence[str] = (),
+        running: RunningJob | None = None,
     ) -> None:
         """Checks the hosts and sends their files. `self.plan` then has the workers that they have room for."""
         if shutil.which("ssh") is None:
@@ -41,7 +58,13 @@ class Ssh:
         # A script's chief goes first, and is best here, where its files then are.
         self._hosts = sorted(map(Host, destinations), key=lambda host: not host.is_here)
         self._remote, self._bundle = [host for host in self._hosts if not host.is_here], Bundle.of(plan, excluded)
-        self._logins = _Logins()
+        self._logins, self._running, self._say = _Logins(), running, running.say if running else text.say
+        self._tunneled = running.ps if running and self._remote and _is_loopback(running.ps.host) else None
+        if self._tunneled and plan.servers > 1:
+            remedy = "start the job with --bind and an address that hosts reach"
+            raise InputError(
+                f"the job's {plan.servers} ps listen on loopback, and a tunnel leads only to one; {remedy}"
+            )
         self.host = self._check(plan, python)
         self._send()
         self._places = [
@@ -59,13 +82,22 @@ class Ssh:
 
         def problem(host: Host) -> str | None:
             try:
-                host.check(self._bundle, ports, python)
+                host.check(self._bundle, ports, python, flags)
             except PSError as error:
                 return str(error)
             return None
 
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(_LOGINS) as pool:
-            ports = {own: stack.enter_context(_listening(own)).getsockname()[1] for own in self._own_addresses(plan)}
+            flags = []
+            if self._tunneled:
+                tunnel = Tunnel.to(self._tunneled)
+                ports, flags = {tunnel.entrance.host: tunnel.entrance.port}, tunnel.flags(is_required=False)
+            elif self._running:
+                ports = {self._running.ps.host: self._running.ps.port}
+            else:
+                ports = {
+                    own: stack.enter_context(_listening(own)).getsockname()[1] for own in self._own_addresses(plan)
+                }
             failures = dict(zip(self._hosts, pool.map(problem, self._hosts), strict=True))
         problems = [f"{host.name} {failure}" for host, failure in failures.items() if failure]
         checked = [host for host in self._hosts if not failures[host]]
@@ -73,6 +105,8 @@ class Ssh:
         for host in checked:
             if best not in host.reaches:
                 remedy = "open this machine's firewall to it, or give --bind an address that it reaches"
+                if self._tunneled:
+                    remedy = "let its sshd forward ports (AllowTcpForwarding), or start the job with --bind"
                 problems.append(f"{host.name} has no way back to the ps at {best}; {remedy}")
             if (room := host.shortfall(self._bundle)) is not None:
                 needed, free = map(text.size, room)
@@ -83,15 +117,16 @@ class Ssh:
                     if self._bundle.excludes(path)
                     else "the script names; pass it as an argument to send it"
                 )
-                text.say(f"warning: {host.name} has no {path}, which {why}")
+                self._say(f"warning: {host.name} has no {path}, which {why}")
         for path in self._bundle.excluded:  # a slip of the pen must not send what was meant to stay
-            if not os.path.lexists(path) and all(path in host.absent for host in self._remote):
+            is_checked = self._running and path in plan.excluded
+            if not (is_checked or os.path.lexists(path)) and all(path in host.absent for host in self._remote):
                 problems.append(f"--exclude names {path}, which no machine has; check its spelling")
         if problems:
-            text.say("\n".join(problems))
+            self._say("\n".join(problems))
             raise InputError(f"{len(problems)} problem(s) with --hosts; nothing was started")
         if plan.script and self._remote and bundle.is_too_wide(Path.cwd()):
-            text.say(f"{Path.cwd()} is too wide to send, so hosts get only the script, its imports and its arguments")
+            self._say(f"{Path.cwd()} is too wide to send, so hosts get only the script, its imports and its arguments")
         return best
 
     def _own_addresses(self, plan: LaunchPlan) -> list[str]:
@@ -108,14 +143,21 @@ class Ssh:
 
         sizes = {host: sum(self._bundle.files[path][0] for path in host.sent) for host in self._remote}
         total = sum(sizes.values())
+        is_hidden = bool(self._running or not total)
         self._announce()
+
+        def on_bytes(count: int) -> None:
+            bar.update(count)
+            if self._running:
+                self._running.check_awaited()
+
         with (
-            tqdm(desc="copying", total=total, unit="B", unit_scale=True, leave=False, disable=not total or None) as bar,
+            tqdm(desc="copying", total=total, unit="B", unit_scale=True, leave=False, disable=is_hidden or None) as bar,
             ThreadPoolExecutor(_LOGINS) as pool,
         ):
-            list(pool.map(lambda host: host.send(self._bundle, bar.update), self._remote))
+            list(pool.map(lambda host: host.send(self._bundle, on_bytes), self._remote))
         for host in (host for host in self._remote if host.sent):
-            text.say(f"copied {len(host.sent):,} file(s), {text.size(sizes[host])}, to {host.name}")
+            self._say(f"copied {len(host.sent):,} file(s), {text.size(sizes[host])}, to {host.name}")
 
     def _announce(self) -> None:
         """Says what is about to be sent, the largest first, with one line for the hosts that get the same."""
@@ -127,26 +169,35 @@ class Ssh:
             if len(rest := sizes[_LISTED:]) > 1:
                 sizes[_LISTED:] = [(f"{len(rest):,} others", sum(size for _, size in rest))]
             listed = ", ".join(f"{name} ({text.size(size)})" for name, size in sizes)
-            text.say(f"sending to {', '.join(names)}: {listed}; --exclude PATH keeps one back")
+            self._say(f"sending to {', '.join(names)}: {listed}; --exclude PATH keeps one back")
 
     def start(self, daemon: DaemonSpec, log_file: Path, attempt: int) -> RunningDaemon:
         shard = self._hosts[daemon.index % len(self._hosts)], None
-        host, card = self._places[daemon.index] if daemon.role == "worker" else shard
+        first = self._running.first if self._running else 0
+        host, card = self._places[daemon.index - first] if daemon.role == "worker" else shard
         daemon = daemon._replace(card=card, sharing=self._sharing[host])
         if host.is_here:
             return node.start(daemon, log_file)
         sources = {flag: host.mirror * value.startswith("/") + value for flag, value in (daemon.sources or {}).items()}
         daemon = daemon._replace(
+            flags=[flag for flag in daemon.flags if flag != "--local"],
             sources=sources,
             arguments=[self._bundle.on_host(argument, host.mirror) for argument in daemon.arguments or ()],
             folder=host.mirror + str(Path.cwd()),
             silence=_SILENCE_SECONDS,
         )
-        command = host.command(host.python, "-P", "-m", "psserver.launch.node", greets=not daemon.attached)
+        return _RemoteDaemon(daemon.name, partial(self._log_in, host, daemon, log_file), self._logins)
+
+    def _log_in(self, host: Host, daemon: DaemonSpec, log_file: Path) -> Process:
+        flags = []
+        if self._tunneled:
+            tunnel = Tunnel.to(self._tunneled)
+            flags = tunnel.flags(is_required=True)
+            daemon = daemon._replace(flags=[*daemon.flags, f"--cluster-spec={tunnel.entrance}"])
+        command = host.command(host.python, "-P", "-m", "psserver.launch.node", greets=not daemon.attached, flags=flags)
         # The spec holds the token, which a command line would show.
         line, warnings = json.dumps(daemon), node.warning_printer(daemon)
-        start = partial(Process, command, {}, log_file, warnings, line, attached=daemon.attached)
-        return _RemoteDaemon(daemon.name, start, self._logins)
+        return Process(command, {}, log_file, warnings, line, attached=daemon.attached)
 
     def close(self) -> None:
         """Brings back the files that a script's chief wrote."""
@@ -159,6 +210,10 @@ class Ssh:
                 )
         except PSError as error:
             text.say(f"warning: the files that the script wrote are still in {chief.mirror}{Path.cwd()} on {error}")
+
+
+def _is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(place[0]).is_loopback for *_, place in socket.getaddrinfo(host, 0))
 
 
 def _listening(host: str) -> socket.socket:

@@ -16,8 +16,11 @@ SCRIPT = """
 import pathlib, sys, time
 import keras, numpy as np
 from parts import layers
+from psserver import rank, world_size
+from psserver.config.script import placement
 from psserver.keras import fit, is_chief
 
+print(f"copy {rank()} of {world_size()}, local: {placement().is_local}")
 x, gate = np.load(sys.argv[1].partition("=")[2]), pathlib.Path(sys.argv[2][5:])
 
 
@@ -57,6 +60,10 @@ def launch(daemons, hosts, *flags):
     return daemons.start("psctl", "run", *flags, *script, before=hosts.inside("ash", FOLDER))
 
 
+def join(daemons, hosts, out, *flags):
+    return daemons.start("psctl", "join", hosts.own / FOLDER / out, *flags, before=hosts.inside("ash", "."))
+
+
 def status(daemons, hosts, out):
     arguments = "status", "--json", f"--cluster-spec={out}/cluster.json"
     asking = daemons.start("psctl", *arguments, before=hosts.inside("ash", FOLDER))
@@ -74,11 +81,15 @@ def ours():
     return [p.info["cmdline"] for p in found if any("psserver." in word for word in p.info["cmdline"] or ())]
 
 
-def test_script_trains_on_three_hosts_through_a_cut_link_and_leaves_nothing_behind(daemons, hosts):
+def test_hosts_join_a_script_train_through_a_cut_link_and_leave_nothing_behind(daemons, hosts):
     names, folder = ["ash", "birch", "cedar"], hosts.top / "ash" / FOLDER
-    first = launch(daemons, hosts, "--hosts=ash,birch,cedar", "--out=first").expect("to look inside")
-    until(lambda: training(daemons, hosts, "first") == names)
-    assert [line.split()[-1] for line in first.lines if line.startswith("copied 3 file(s)")] == ["birch", "cedar"]
+    first = launch(daemons, hosts, "--workers=1", "--out=first").expect("to look inside")  # on loopback
+    assert join(daemons, hosts, "first", "--hosts=birch", "--host-python=/none").expect("has no psserver").wait() == 2
+    joined = join(daemons, hosts, "first", "--hosts=birch,cedar")
+    assert joined.wait() == 0, joined.output
+    until(lambda: training(daemons, hosts, "first") == ["birch", "cedar", "worker-0"])
+    assert "copy 2 of 3, local: False" in (folder / "first" / "logs" / "cedar.log").read_text()
+    assert [line.split()[-1] for line in joined.lines if line.startswith("copied 3 file(s)")] == ["birch", "cedar"]
     assert "rounds" not in first.output and (folder / "first" / "token").read_text().strip() not in str(ours())
     with hosts.cut_off("cedar"):
         first.kill()
@@ -86,9 +97,12 @@ def test_script_trains_on_three_hosts_through_a_cut_link_and_leaves_nothing_behi
         until(lambda: not ours())
         assert time.monotonic() - killed < 30
 
-    second = launch(daemons, hosts, "--hosts=birch,ash,cedar", "--out=second", "--heartbeat-timeout=3")
+    second = launch(daemons, hosts, "--hosts=birch,ash", "--out=second", "--heartbeat-timeout=3")
+    until(lambda: training(daemons, hosts, "second") == ["ash", "birch"])
+    assert join(daemons, hosts, "second", "--hosts=cedar,birch").expect("the job has birch already").wait() == 2
+    assert (joined := join(daemons, hosts, "second", "--hosts=cedar")).wait() == 0, joined.output
     until(lambda: training(daemons, hosts, "second") == names)
-    assert "copied" not in second.output
+    assert "copied" not in second.output + joined.output
     with hosts.cut_off("cedar"):
         second.expect("the link to cedar is lost; trying again")
     until(lambda: [w["name"] for w in status(daemons, hosts, "second")["workers"]].count("cedar") == 2)
@@ -96,7 +110,9 @@ def test_script_trains_on_three_hosts_through_a_cut_link_and_leaves_nothing_behi
     (hosts.top / "over").touch()
     assert second.wait() == 0, second.output
     epochs = int(next(line for line in second.lines if line.startswith("epochs")).split()[1])
-    assert json.loads((folder / "second" / "summary.json").read_text())["samples_applied"] == 600 * epochs
+    summary = json.loads((folder / "second" / "summary.json").read_text())
+    assert summary["samples_applied"] == sum(each["samples_applied"] for each in summary["workers"]) == 600 * epochs
+    assert any(each["samples_applied"] for each in summary["workers"] if each["name"] == "cedar")
     np.testing.assert_allclose(np.load(folder / "result.npy"), [1, 2, 3], atol=0.05)  # which birch wrote
     assert (folder / "second" / "logs" / "cedar.log").stat().st_size
     assert until(lambda: not ours())

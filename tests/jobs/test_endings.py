@@ -50,18 +50,27 @@ def test_copy_that_outlasts_the_chief_is_waited_for_and_its_failure_counts(daemo
 
 
 @pytest.mark.slow
-def test_frozen_chief_is_replaced(tmp_path):
-    freeze_once = """
-if not os.path.exists("frozen"):
-    pathlib.Path("frozen").touch()
+def test_frozen_chief_is_replaced_from_its_start_and_a_busy_one_is_not(tmp_path):
+    three_lives = """
+import ctypes
+hold_the_interpreter = ctypes.PyDLL(None).sleep
+life = len(list(pathlib.Path().glob("life*")))
+pathlib.Path(f"life{life}").touch()
+if life == 0:
+    hold_the_interpreter(3)
+    pathlib.Path("loaded").touch()
+    os.kill(os.getpid(), signal.SIGSTOP)
+if life == 1:
     client = Client(placement().spec, name=placement().name)
     client.initialize({"w": [1.0]})
-    os.kill(os.getpid(), signal.SIGSTOP)
+    hold_the_interpreter(200)
 """
-    (tmp_path / "job.py").write_text(PRELUDE + freeze_once)
+    (tmp_path / "job.py").write_text(PRELUDE + three_lives)
     timeouts = ("--heartbeat-timeout=2", "--progress-timeout=2")
     result = run("psctl", "run", "--workers=1", "--out=out", *timeouts, "job.py", cwd=tmp_path)
-    assert re.search(r"worker-0 failed \(frozen, with no heartbeat for \d+ s\); restart 1 of 3", result.stderr)
+    assert (tmp_path / "loaded").exists()
+    assert "worker-0 failed (frozen by a signal for 2 s); restart 1 of 3" in result.stderr
+    assert re.search(r"worker-0 failed \(frozen, with no heartbeat for \d+ s\); restart 2 of 3", result.stderr)
     assert (result.returncode, summary_of(tmp_path / "out")["outcome"]) == (0, "finished")
     assert report(tmp_path / "out") == ("finished: job.py", "healthy, and finished")
 
