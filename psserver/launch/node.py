@@ -185,8 +185,8 @@ def main() -> int:
     result = run(daemon, lambda text: print(text, flush=True), ended)
     if ended.is_set() and daemon.silence:
         return _LAUNCHER_LOST
-    if result.status and not daemon.attached:
-        print(f"node{ERROR_MARK}{result.cause}", flush=True)
+    if result.status < 0 or (result.status and not daemon.attached):  # an attached one has told its own errors
+        print(f"node{ERROR_MARK}{result.cause}", file=sys.stderr, flush=True)
     return result.status if result.status >= 0 else 128 - result.status
 
 
