@@ -29,6 +29,7 @@ _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct",
 _FIELD, _GAP = rf"(\d\d?|(?:{'|'.join(_MONTHS)})[a-z]*)(?:st|nd|rd|th)?", "(?:[-/.] ?|,? )"
 _DAY = rf"(?:[a-z]+day,? |[a-z]{{3}}, )?(?:(\d{{4}}){_GAP})?{_FIELD}{_GAP}{_FIELD}(?(1)|{_GAP}(\d{{4}}|\d\d))"
 _TIME = r"(\d+):([0-5]\d)(?::([0-6]\d(?:\.\d+)?))? ?([ap]m)?(?:z|utc|gmt|([-+])(\d\d):?(\d\d)?)?"
+_DAY_BEFORE_TIME, _TIME_ALONE = re.compile(_DAY + "(?:t|,? +)?"), re.compile(_TIME)
 _VALUE = re.compile("|".join([rf"{_DAY}((t|,? +){_TIME})?", _TIME, *(rf"(?=[^e]*\d){n}" for n in _NUMBERS.values())]))
 
 
@@ -83,7 +84,7 @@ def read(cells: Any, style: str, full_year: Callable[[int], int] = lambda year: 
             with contextlib.suppress(ValueError):
                 return _floats(_cast(cells, pa.timestamp("us", zone)).cast(pa.int64())) // 1000 / 864e5
         days, times = _days_and_times(_cleaned(cells))
-        return (each(days, functools.partial(_days, style, full_year)) * 864e5 + _times_of_day(times)) / 864e5
+        return (each(days, functools.partial(_days, style, full_year)) * 864e5 + times) / 864e5
     if style == COMMA and not has_point(cells):
         with contextlib.suppress(ValueError):
             return _floats(pc.replace_substring(cells, ",", "."))
@@ -99,8 +100,10 @@ def read(cells: Any, style: str, full_year: Callable[[int], int] = lambda year: 
 
 def _cleaned(cells: Any) -> Any:
     """Trims cells, gives them one spelling, and makes them null where a number is missing."""
-    cells = pc.ascii_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC")))
-    return pc.if_else(pc.is_in(cells, pa.array(NO_NUMBER)), None, pc.replace_substring(cells, "\u2212", "-"))
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
+    cells = pc.ascii_lower(pc.utf8_trim_whitespace(cells))
+    return pc.if_else(pc.is_in(cells, pa.array(NO_NUMBER)), None, cells)
 
 
 def _cast(cells: Any, kind: Any) -> Any:
@@ -114,13 +117,17 @@ def _floats(cells: Any) -> Array:
 
 
 def _days_and_times(cells: Any) -> tuple[Any, Any]:
-    """Cuts each cell before the hour, by new offsets into the same bytes. A regex would take most of a load's time."""
+    """Cuts each cell before the hour, and reads what follows as milliseconds.
+
+    The halves are new offsets into the same bytes, since a regex would take most of a load's time.
+    """
+    if b":" not in (text := cells.buffers()[2].to_pybytes()):
+        return cells, 0
     starts, colons = _offsets(cells), np.asarray(pc.find_substring(cells, ":").fill_null(-1))
-    text, cuts = np.frombuffer(cells.buffers()[2], np.uint8), starts.repeat(2)[1:]
-    hours = (starts[:-1] + colons - 2)[colons > 1]
-    cuts[1::2][colons > 1] = hours + (text[hours] - ord("0") > 9)  # which may have one digit
+    cuts, hours = starts.repeat(2)[1:], (starts[:-1] + colons - 2)[colons > 1]
+    cuts[1::2][colons > 1] = hours + (np.frombuffer(text, np.uint8)[hours] - ord("0") > 9)  # it may have one digit
     halves = pa.StringArray.from_buffers(2 * len(cells), pa.py_buffer(cuts), cells.buffers()[2])
-    return pc.if_else(cells.is_valid(), halves[::2], None), halves[1::2]
+    return pc.if_else(cells.is_valid(), halves[::2], None), _times_of_day(halves[1::2])
 
 
 def _times_of_day(cells: Any) -> Any:
@@ -133,8 +140,8 @@ def _times_of_day(cells: Any) -> Any:
     return each(cells, _milliseconds)
 
 
-def _fields(pattern: str, text: str) -> tuple[str, ...]:
-    if (found := re.fullmatch(pattern, text)) is None:
+def _fields(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
+    if (found := pattern.fullmatch(text)) is None:
         raise ValueError
     return found.groups("")
 
@@ -142,7 +149,7 @@ def _fields(pattern: str, text: str) -> tuple[str, ...]:
 @functools.lru_cache(1 << 16)
 def _date(text: str, style: str) -> tuple[str, int, int]:
     """Finds a date's year as it is written, its month and its day."""
-    leading_year, one, two, year = _fields(_DAY + "(?:t|,? +)?", text)
+    leading_year, one, two, year = _fields(_DAY_BEFORE_TIME, text)
     is_month_first = two.isdigit() and (leading_year or one.isalpha() or style == MONTH_FIRST)
     month, day = (one, two) if is_month_first else (two, one)
     return leading_year or year, int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1, int(day)
@@ -155,7 +162,7 @@ def _days(style: str, full_year: Callable[[int], int], text: str) -> int:
 
 @functools.lru_cache(1 << 17)
 def _milliseconds(text: str) -> float:
-    hour, minute, second, half, sign, zone_hour, zone_minute = _fields(_TIME, text or "0:00")
+    hour, minute, second, half, sign, zone_hour, zone_minute = _fields(_TIME_ALONE, text or "0:00")
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
     east = int(sign + "1") * (60 * int(zone_hour or 0) + int(zone_minute or 0))
     return (60 * hours + int(minute) - east) * 60_000 + round(float(second or 0) * 1e6) // 1000

@@ -207,7 +207,9 @@ def _parse(name: str, delimiter: str, width: int, line: int, text: bytes) -> Blo
             ),
         )
         columns = table.combine_chunks().to_batches()[0].columns
-        odd = pc.any(pc.match_substring_regex(columns[0].fill_null(""), r"^[\s\x{1a}\x{a0}]*(#|```|$)")).as_py()
+        low, high = pc.min_max(firsts := columns[0].fill_null("")).as_py().values()
+        may_be_odd = low < "$" or high >= "`"  # which spares most blocks the regex
+        odd = may_be_odd and pc.any(pc.match_substring_regex(firsts, r"^[\s\x{1a}\x{a0}]*(#|```|$)")).as_py()
         if not (odd or delimiter == " " or (has_quotes and f'{delimiter} "'.encode() in text)):
             block = Block(columns, np.arange(line, line + len(table)))
     with reading(f"{name} after line {line}, where a quote may be left open", csv.Error):
