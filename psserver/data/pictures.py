@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -39,17 +39,17 @@ class Facts(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
+def _opened(file: File) -> Iterator[tuple[Image.Image, BinaryIO]]:
     with reading(file, ValueError, SyntaxError, Image.DecompressionBombError), file.open(seekable=True) as stream:
         try:
-            yield Image.open(stream, formats=_FORMATS)
+            yield Image.open(stream, formats=_FORMATS), stream
         except UnidentifiedImageError:
             raise InputError(f"{file} is not a {', '.join(_FORMATS)} image") from None
 
 
 def look(file: File, *, thoroughly: bool) -> Facts:
     """Finds a picture's facts, or that it is broken. It is decoded only if its end looks cut off, or if asked."""
-    with _opened(file) as image, file.open(seekable=True) as stream:
+    with _opened(file) as (image, stream):
         # Pillow has turned a TIFF's size already, and would decode a PNG to find its EXIF.
         exif = image.getexif() if image.format != "TIFF" and ("exif" in image.info or thoroughly) else {}
         size = image.size if exif.get(_ORIENTATION, 1) in (5, 6, 7, 8) else (image.height, image.width)
@@ -64,7 +64,7 @@ def look(file: File, *, thoroughly: bool) -> Facts:
 def pixels(file: File, schema: InputSchema) -> Array:
     if len(shape := schema.shape) < 2 or shape[2:] not in ((), (1,), (3,)):
         raise InputError(f"{file} is an image, but the training samples have shape {shape}")
-    with _opened(file) as opened:
+    with _opened(file) as (opened, _):
         if schema.pixel_bits:  # a JPEG decodes several times as fast at a fraction of its size
             opened.draft(None, (2 * max(shape[:2]),) * 2)
         return conformed(ImageOps.exif_transpose(opened), schema)

@@ -4,6 +4,7 @@ Text and bytes are arrays of objects. No op runs here, so any thread may call it
 """
 
 import base64
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -102,7 +103,7 @@ def _column(named: Mapping[str, Array], name: str) -> Array:
     """Finds a column by its name, which may be that of an element of lists, as `vector[0]` is in a Parquet file."""
     stem, *places = [name] if name in named else re.split(r"\[(\d+)](?=(?:\[\d+])*$)", name)
     try:
-        return named[stem][:, *map(int, places[::2])].reshape(len(named[stem]))
+        return functools.reduce(lambda v, at: v[:, int(at)], places[::2], named[stem]).reshape(len(named[stem]))
     except (LookupError, ValueError):
         raise InputError(f"a row has no {name!r}, which the training data has; give null for a missing value") from None
 

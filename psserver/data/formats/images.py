@@ -72,10 +72,8 @@ def _folders(files: Sequence[File], known: Sequence[str]) -> list[str]:
 
 def _samples(good: dict[File, Facts], schema: InputSchema) -> Samples:
     files, listed = list(good), [file.label for file in good]
-    x, y = (
-        pictures.decoded_lazily(files, schema),
-        np.array(_folders(files, schema.folders) if None in listed else listed),
-    )
+    x = pictures.decoded_lazily(files, schema)
+    y = np.array(_folders(files, schema.folders) if None in listed else listed)
     if len(x) <= _FEW_FILES and (held := x.held()) is not x:
         return Samples(held, y, schema=schema)
     # A job of the first release has no pixel_bits, and a signature of its pixels.
