@@ -8,6 +8,7 @@ include "store.thrift"
 struct Call {
   1: required i32 index,          // among the script's calls, from 0
   3: string launch = "",          // the same in all copies of one `psctl run`; empty without a launcher
+  4: bool is_remote = 0,          // this copy may not see the chief's files
 }
 
 enum WorkerRole {
@@ -38,6 +39,7 @@ struct FitStatus {
   13: i64 applied = 0,            // batches of the open epoch
   14: optional list<string> attachments,   // those that the ps has
   15: optional list<store.Tensor> layout,  // if OPEN or CLOSED
+  16: bool has_remote = 0,        // a copy that is here may not see the chief's files
 }
 
 struct FitConfig {
@@ -48,6 +50,7 @@ struct FitConfig {
   5: required i64 batches,        // in an epoch; 0 if that is unknown
   6: required double batch_size,  // the mean, for estimates
   7: optional list<i64> sample_shape,   // of a model with one input of numbers
+  8: i32 owners = 0,              // the copies, if each has its own data
 }
 
 struct Decision {
@@ -60,6 +63,7 @@ struct Decision {
   8: bool diverged = 0,           // the weights are not finite, so `epoch` needs no training
   9: optional string cause,       // of an early end
   10: optional i32 result_epoch,  // from 1: the one whose weights the call ends with
+  11: optional i64 batches,       // in this epoch and the later ones, if that has changed
 }
 
 // Begins a call, or goes on with one under another layout or for more epochs.
@@ -77,6 +81,42 @@ struct Result {
   3: required list<store.Tensor> layout,
 }
 
+enum Attending {
+  ENTER = 1,         // an OPEN epoch
+  LEAVE = 2,         // with its merged weights
+  AWAIT_OTHERS = 3,  // it waits, for a second at most, until they have left
+}
+
+struct Attendance {
+  1: required bool is_present,    // the epoch is the one that is OPEN or CLOSED
+  2: optional list<binary> tallies,   // on leaving one that is CLOSED
+  3: required i32 others,         // that are alive, and have entered but not left
+}
+
+// A copy's report on the validation of a CLOSED epoch, and its claim of more batches.
+struct Scored {
+  1: required string digest,      // of the weights and the data; only copies that have the chief's take part
+  2: required i64 batches,        // of the whole validation
+  3: required i64 wanted,
+  4: optional i64 start,          // of the range that it has just scored
+  5: binary record = "",          // of all that it has scored
+  6: double patience = 0.0,       // seconds after which the chief, having nothing left, takes the others' ranges
+}
+
+// An empty range means "ask again".
+struct Scoring {
+  1: i64 start = 0,
+  2: i64 stop = 0,
+  3: bool is_over = 0,            // for this copy
+  4: optional list<binary> records,   // for the chief, once each batch is in one of them
+}
+
+enum ModelFile {
+  KERAS = 1,         // the call's result
+  TEMPLATE = 2,      // the Keras model that the weights belong to
+  SAFETENSORS = 3,   // the result of a PyTorch loop
+}
+
 service Fits {
   // It waits, for a second at most, while the copy has nothing to do.
   FitStatus follow_fit(1: required string session, 2: required Call call, 3: required WorkerRole role)
@@ -90,6 +130,13 @@ service Fits {
   void cut_epoch(1: required string session, 2: required store.Epoch epoch, 3: i64 batches = 0)
       throws (1: store.Failure failure),
 
+  // Keeps an epoch's merged weights with the ps until each copy that took part has them.
+  Attendance attend_epoch(1: required string session, 2: required store.Epoch epoch, 3: required Attending step)
+      throws (1: store.Failure failure),
+  // It waits, for a second at most, while the copy has nothing to score.
+  Scoring score_epoch(1: required string session, 2: required store.Epoch epoch, 3: required Scored scored)
+      throws (1: store.Failure failure),
+
   // For the chief. `begin_fit` replaces the run, and first moves aside what the job has of this call or a later one.
   void begin_fit(1: required string session, 2: required Call call, 3: required Start start,
                  4: required list<store.Tensor> layout, 5: required store.Blob blob)
@@ -99,7 +146,8 @@ service Fits {
                  4: required FitConfig config) throws (1: store.Failure failure),
   void decide_fit(1: required string session, 2: required Call call, 3: required Decision decision)
       throws (1: store.Failure failure),
-  // A .keras file: the call's result, or else the model that the weights belong to.
-  void store_model(1: required string session, 2: required bool is_result, 3: required store.Piece file)
+  // The file comes in parts, so that it is never in memory. False if the ps lacks those before `offset`.
+  bool store_model(1: required string session, 2: required ModelFile kind, 3: required store.Piece part,
+                   4: required i64 offset, 5: required bool is_last)
       throws (1: store.Failure failure),
 }

@@ -70,6 +70,7 @@ struct Section {
   1: required i32 tensor,        // position in the layout
   2: required i64 size,          // bytes
   3: Codec codec = Codec.RAW,
+  4: optional bool by_rows,      // it begins with a bit for each row of a matrix, and has only the marked rows' values
 }
 
 // Sections lie back to back. A call carries its blob's last piece, after `stage`
@@ -97,11 +98,19 @@ enum JobState {
   STOPPING = 5,
 }
 
+// A copy's data in an epoch for which each has its own.
+struct OwnData {
+  1: required string owner,              // the same when the copy starts again
+  2: required i64 batches,
+  3: string digest = "",                 // two owners must not have the same
+}
+
 // Of a script's job; see fits.thrift.
 struct Epoch {
   1: required i32 call,
   2: required i32 number,
   4: optional binary steering,           // from the chief: what its callbacks have changed
+  5: optional OwnData own,
 }
 
 // What the batches behind a script's delta held.
@@ -157,6 +166,9 @@ struct RoundPlan {
   12: bool slots_wanted = 0,             // ... and now, since another waits for them
   13: bool has_trained = 0,              // the job is past its first merges, so new slots would set it back
   14: bool finish = 0,                   // all is merged: this worker finishes the weights, and claims again
+  15: i64 own_start = 0,                 // with own data: the position of this copy's first batch
+  16: optional i64 epoch_batches,        // ... and the batches of all copies
+  17: i32 owner = 0,                     // ... and this one's place among them
 }
 
 // Every lease that the session holds. None, while TRAINING, means "ask again".
@@ -208,6 +220,8 @@ struct Download {
   2: optional Version have,      // tensors unchanged since then are left out
   3: optional list<i32> tensors,
   4: optional list<Rows> rows,   // of tables that are among `tensors`
+  5: optional bool by_rows,      // the caller reads sections that have only the rows that changed since `have`
+  6: optional map<i32, string> digests,   // XXH3-64 of the caller's tensors, as text; those that match are left out
 }
 
 struct Weights {

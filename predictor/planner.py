@@ -17,7 +17,8 @@ _BITS = {
 }
 _LADDER = (idl.Codec.RAW, idl.Codec.INT4, idl.Codec.INT2)  # the most exact first
 
-_SHORTEST_SECONDS, _FEWEST_STEPS = 0.25, 4
+_SHORTEST_SECONDS, _FEWEST_STEPS = 0.05, 4
+_SHORT_ENOUGH_SECONDS = 0.25  # no codec gives up exactness for a shorter round
 _UNTIMED_STEP_SECONDS = 0.1
 _LAGS_IN_A_ROUND, _FEWEST_LAGS = 4, 2
 _FEW_WORKERS = 4
@@ -99,7 +100,7 @@ class Planner:
         measured = [pace for pace in paces if pace.seconds_per_bit.count]
         if not self._chooses or not measured or self._merges_with_codec < _FIRST_PATIENCE:
             return
-        seconds = min(self._shortest(paces)[0], _longest(paces, most_samples))
+        seconds = min(max(self._shortest(paces)[0], _SHORT_ENOUGH_SECONDS), _longest(paces, most_samples))
         per_bit = _typical(measured, [pace.seconds_per_bit.mean for pace in measured])
         room = max(seconds / _LAGS_IN_A_ROUND, _LATENCY if len(paces) > 1 else _ROOM_ALONE)
         upgrade = _UPGRADE_MARGIN if self._merges_with_codec >= self._patience else -1

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -107,16 +106,15 @@ def _train(build: Callable[[], Any], ps: str, token: str, epochs: int, size: int
     counts, index = list(map(int, task.allGather(str(0 if y is None else len(y))))), task.partitionId()
 
     def train(x: Array, y: Array) -> None:
-        from psserver.keras.batches import Batches
         from psserver.keras.fitting import entry
 
         model = build()
         x = x.reshape(-1, *model.inputs[0].shape[1:]) if hasattr(model, "inputs") else x
-        batches = Batches(x, y, size, sum(math.ceil(count / size) for count in counts))
         role = idl.WorkerRole.HELPER if any(counts[:index]) else idl.WorkerRole.CHIEF
         target = Target.of(ps, _PATIENCE_SECONDS, token)
         with contextlib.closing(ScriptWorker(target, role, f"worker-{index}", runtime.device_in_use())) as worker:
-            entry.fit(model, lambda: worker, batches, epochs=epochs, shuffle=False, verbose=0)
+            worker.copies = sum(map(bool, counts))
+            entry.fit(model, lambda: worker, x, y, size, epochs, verbose=0, own_data=True)
 
     if x is not None and y is not None:
         spark_process.call(partial(train, x, y), task)

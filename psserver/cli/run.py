@@ -29,7 +29,7 @@ from psserver.launch.ssh import Ssh
 from psserver.observe import summary, text
 from psserver.observe.ending import FINISHED, STOPPED
 from psserver.storage import places
-from psserver.storage.folder import MODEL
+from psserver.storage.folder import MODEL, SAFETENSORS
 
 _POLL_SECONDS = 0.25
 _RESOURCES = {"cpus": (COUNT, "N"), "gpus": (number(float, 0), "N"), "memory": (COUNT, "MIB")}
@@ -202,7 +202,8 @@ def train(plan: LaunchPlan, engine: Engine) -> dict[str, Any]:
         calls = "psserver.keras.fit or psserver.torch.join"
         text.say(f"warning: {document['script']} never called {calls}, so its copies shared no work")
     elif plan.script:
-        text.say("\n".join(summary.closing_lines(document, out, has_model=MODEL in places.at(out).names())))
+        model = next((name for name in (SAFETENSORS, MODEL) if name in places.at(out).names()), None)
+        text.say("\n".join(summary.closing_lines(document, out, model)))
     return document
 
 

@@ -62,12 +62,12 @@ class CarriedTensors:
     def _find_rules(self, changed: list[int]) -> None:
         """Does so for a worker that is alone too, since another may join before its delta is merged."""
         if unknown := [p for p in changed if not self._is_statistic(p) and p not in self._probed]:
-            self._probed |= dict.fromkeys(unknown) | self._replica.rules(unknown)
+            self._probed |= self._replica.rules(unknown)
         for position in changed:
             if self._is_statistic(position):
                 self._rules[position] = Rule(idl.Rule.BLEND, self._layout[position].blend)
             else:
-                self._rules[position] = self._probed[position] or self._rule_by_direction(position)
+                self._rules[position] = self._probed.get(position) or self._rule_by_direction(position)
 
     def _rule_by_direction(self, position: int) -> Rule:
         start, end, seen = (

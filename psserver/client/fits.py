@@ -2,30 +2,53 @@
 
 import atexit
 import contextlib
+import dataclasses
 import itertools
+import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
 
 import idl
-from psserver.client import heartbeat, slots
+from psserver.client import heartbeat, signature, slots
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
 from psserver.client.session import Session
+from psserver.client.signature import Signature, Verdict
+from psserver.client.sketch import Sketch
+from psserver.config import script
 from psserver.config.description import Description
+from psserver.config.script import Placement
+from psserver.config.spec import Address, ClusterSpec, Source
+from psserver.errors import InputError
+from psserver.limits import MIB
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs, pieces
 
+_PATIENCE_SECONDS, _SILENCE_SECONDS = 900.0, 60.0
+_FIRST_CONTACT_SECONDS = 60.0
+_PART_BYTES = 8 * MIB
+
+_workers: dict[Address, "ScriptWorker"] = {}  # the latest used is the last
+
 
 class ScriptWorker:
-    def __init__(self, target: Target, role: int, name: str | None, device: str, launch: str = "") -> None:
-        self.role, self.is_chief, self._launch = role, role != idl.WorkerRole.HELPER, launch
+    def __init__(
+        self, target: Target, role: int, name: str | None, device: str, placed: Placement | None = None
+    ) -> None:
+        self.role, self.is_chief, self.placed = role, role != idl.WorkerRole.HELPER, placed
         self.session = session = Session(target, idl.Codec.LOSSLESS, name, device)
         self._calls, self._open = itertools.count(), contextlib.ExitStack()
         self.call: idl.Call
         self._attached: set[str] = set()
         description = Description.from_json(session.main.call("describe").job)
         self.job, self.identity = description.job, description.identity
+        self.copies = (placed and placed.copies) or self.job.workers  # that were started together
+        self.is_shared = self.copies > 1  # other copies are here, or expected
         if self.job.timeline:
             session.stopwatch.keep_spans()
         self._open.callback(lambda: session.close(self._report(), finish=False))
@@ -51,12 +74,14 @@ class ScriptWorker:
     def enter(self) -> None:
         """Goes on to the script's next call."""
         self.session.drain()  # of a call that was left by an exception
-        self.call = idl.Call(index=next(self._calls), launch=self._launch)
+        launch, is_local = (self.placed.launch, self.placed.is_local) if self.placed else ("", False)
+        self.call = idl.Call(index=next(self._calls), launch=launch, is_remote=not is_local)
 
     def status(self) -> idl.FitStatus:
         status = self._ask("follow_fit", role=self.role)
         assert isinstance(status, idl.FitStatus)
         self.is_chief, self._attached = status.is_chief, set(status.attachments or ())
+        self.is_shared = max(self.copies, status.copies) > 1
         return status
 
     def result(self, own: Sequence[Array] = ()) -> tuple[bytes, dict[int, Array]]:
@@ -64,7 +89,7 @@ class ScriptWorker:
         arguments = {"session": self.session.id, "call": self.call, "digests": list(map(buffers.digest, own))}
 
         def ask(connection: Connection) -> tuple[bytes, dict[int, Array]]:
-            result = connection.call("fit_result", (), 1 << 62, **arguments)
+            result = connection.call("fit_result", (), slots.ANY_SIZE, **arguments)
             data = connection.take(result.weights.piece)
             return bytes(result.state), blobs.decode(Layout.of(result.layout), result.weights.sections, data)
 
@@ -77,8 +102,56 @@ class ScriptWorker:
         return slots.fetch(self.session, "result_attachment", call=self.call, name=name)
 
     def cut(self, epoch: int, batches: int = 0) -> None:
+        self._about(epoch, "cut_epoch", batches=batches)
+
+    def attend(self, epoch: int, step: int) -> idl.Attendance:
+        attendance: idl.Attendance = self._about(epoch, "attend_epoch", step=step)
+        return attendance
+
+    def score(self, epoch: int, scored: idl.Scored) -> idl.Scoring:
+        scoring: idl.Scoring = self._about(epoch, "score_epoch", scored=scored)
+        return scoring
+
+    def _about(self, epoch: int, method: str, **arguments: object) -> Any:
         number = idl.Epoch(call=self.call.index, number=epoch)
-        self.session.control.call("cut_epoch", session=self.session.id, epoch=number, batches=batches)
+        return self.session.control.call(method, session=self.session.id, epoch=number, **arguments)
+
+    def owners(self) -> int:
+        """Counts the copies of a call in which each has its own data."""
+        if self.placed and self.placed.has_joined:
+            raise InputError("each copy of this job has its own data, so none can be added")
+        return self.copies
+
+    def own_data(self, batches: int, sketch: list[Sketch]) -> idl.OwnData:
+        """Names this copy's own data by the copy's rank or, without a launcher, by its digest."""
+        self.owners()
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(sketch).encode()) if sketch and all(sketch) else ""
+        if self.role == idl.WorkerRole.EITHER:
+            return idl.OwnData(owner=f"the copy with data {digest}" if digest else self.session.name, batches=batches)
+        return idl.OwnData(
+            owner=f"copy {self.placed.number}" if self.placed else self.session.name,
+            batches=batches,
+            digest=digest if self.placed else "",
+        )
+
+    def check_copy(self, own: Signature, status: idl.FitStatus) -> bool:
+        """Refuses a call that is not the chief's. Returns whether the chief's is known by now."""
+        if status.signature is None or not status.is_checked:
+            return False
+        by_hand = self.role == idl.WorkerRole.EITHER and status.phase == idl.Phase.OVER
+        signature.check_copy(own, status.signature, self.call.index, takes_result=by_hand)
+        return True
+
+    def judge(self, own: Signature, status: idl.FitStatus, can_extend: Callable[[], bool]) -> Verdict:
+        """Decides, for the chief, whether the call that the ps has from an earlier launch is still this script's."""
+        stored, is_over = status.signature, status.phase == idl.Phase.OVER
+        if stored is None:
+            return Verdict.ANEW
+        if self.role == idl.WorkerRole.EITHER or self.placed is None:
+            return signature.judge_by_hand(own, stored, is_over=is_over)
+        flag, where = self.placed.on_edit, f"call {self.call.index + 1} of fit in {self.job.out}"
+        extends = flag == "resume" and is_over and own["epochs"] != stored["epochs"] and can_extend()
+        return signature.judge(own, stored, where, flag, was_finished=status.was_finished, can_extend=extends)
 
     # For the chief
 
@@ -110,12 +183,44 @@ class ScriptWorker:
     def decide(self, decision: idl.Decision) -> None:
         self._ask("decide_fit", decision=decision)
 
-    def store_model(self, file: bytes, *, is_result: bool) -> None:
-        *staged, last = pieces.split([memoryview(file)])
-        self.session.main.run(
-            lambda c: c.call("store_model", staged, session=self.session.id, is_result=is_result, file=last)
-        )
+    def store_model(self, path: Path, kind: int) -> None:
+        def send(connection: Connection) -> bool:
+            with path.open("rb") as file:
+                for offset in range(0, size := path.stat().st_size, _PART_BYTES):
+                    *staged, last = pieces.split([memoryview(file.read(_PART_BYTES))])
+                    place = {"kind": kind, "offset": offset, "is_last": offset + _PART_BYTES >= size}
+                    if not connection.call("store_model", staged, session=self.session.id, part=last, **place):
+                        return False
+            return True
+
+        while not self.session.main.run(send):
+            pass
 
     def report(self) -> None:
         """Sends this copy's stopwatch now, so that the summary has it."""
         self.session.main.call("heartbeat", session=self.session.id, report=self._report())
+
+
+def latest_worker() -> ScriptWorker | None:
+    return next(reversed(_workers.values()), None)
+
+
+def worker_for(cluster: Source | None, device: Callable[[], str]) -> ScriptWorker:
+    """Gives this process's one worker for a cluster, or else for that of `psctl run`."""
+    if (placed := script.placement() if cluster is None else None) is not None:
+        spec = ClusterSpec.load(placed.spec)
+        spec = dataclasses.replace(spec, token_file=placed.token_file or spec.token_file)
+        target, name = Target.of(spec, placed.patience, tls_ca=placed.tls_ca), placed.name
+        role = idl.WorkerRole.HELPER if placed.number else idl.WorkerRole.CHIEF
+    else:
+        assert cluster is not None
+        target, name, role = Target.of(cluster, _FIRST_CONTACT_SECONDS), None, idl.WorkerRole.EITHER
+    worker = _workers.pop(target.address, None)
+    if (worker is None or cluster is not None) and ScriptWorker.await_ps(target) != (worker and worker.identity):
+        if worker is not None:  # a notebook outlives its ps
+            worker.close()
+        target = dataclasses.replace(target, patience=_PATIENCE_SECONDS, silence=_SILENCE_SECONDS)
+        worker = ScriptWorker(target, role, name, device(), placed)
+    assert worker is not None
+    _workers[target.address] = worker
+    return worker

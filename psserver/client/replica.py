@@ -20,8 +20,8 @@ class Replica(Protocol):
 
     def add(self, changes: Mapping[int, Array]) -> None: ...
 
-    def rules(self, positions: Sequence[int]) -> dict[int, Rule]:
-        """Finds how a step changes these tensors, which have no gradient. It leaves out those that give no sign."""
+    def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
+        """Finds how a step changes these tensors, which have no gradient. It leaves out those it cannot tell yet."""
 
     def take_loss(self) -> float | None:
         """Gives the mean loss of the steps since the last call."""
@@ -30,6 +30,11 @@ class Replica(Protocol):
         """Packs the optimizer's state as bytes. None if it has none, or has not trained."""
 
     def load_slots(self, data: Array) -> None: ...
+
+    def squares(self) -> Array:
+        """Gives the optimizer's second moments as one new array, without the bias of its first steps."""
+
+    def load_squares(self, squares: Array) -> None: ...
 
     def finish(self) -> None:
         """Turns the merged weights into the result, as by taking their moving average."""

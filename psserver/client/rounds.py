@@ -27,6 +27,7 @@ from psserver.tensors.layout import Array, Version, check_values
 from psserver.wire.codecs import LOSSY
 
 _SLOTS_SECONDS = 1.0  # at least, between two uploads of them
+_WORTH_A_DIGEST = 1024  # bytes
 
 
 class Batch(NamedTuple):
@@ -59,6 +60,11 @@ class _Merged(NamedTuple):
     granted_at: float
 
 
+def _lasting(view: Array) -> Array:
+    """Copies a tensor that a step could change. TensorFlow and JAX write to new memory while a view is held."""
+    return view.copy() if view.flags.writeable and not view.flags.owndata else view
+
+
 class RoundDriver:
     """A subclass adapts it through the hooks at the end."""
 
@@ -79,6 +85,8 @@ class RoundDriver:
         self._batch_size, self._step_seconds = batch_size, step_seconds
         self._codec, self._overlap, self._clock = codec, overlap, clock
         self._holdings, self._carried = Holdings(), CarriedTensors(self._layout, replica)
+        frozen = (p for p, t in enumerate(self._layout) if t.role == idl.Role.FROZEN and t.nbytes >= _WORTH_A_DIGEST)
+        session.known = {position: _lasting(replica.view(position)) for position in frozen}
         self.slots = SlotKeeper(session, replica, sum(self._layout[p].nbytes for p in self._layout.trainable), clock)
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
@@ -97,25 +105,28 @@ class RoundDriver:
         """Gives the start of each batch that the worker holds."""
         return self._holdings.upcoming(self._batch_size)
 
-    def merged_weights(self) -> list[Array]:
-        """Downloads them exactly. Under a lossy codec, what workers follow is only near them."""
-        weights = list(self._session.download().values())
-        if self._session.codec in LOSSY and (lossy := [p for p, t in enumerate(self._layout) if t.tolerates_loss]):
+    def merged_weights(self, *, exactly: bool = True) -> list[Array]:
+        """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
+        weights, lossy = list(self._session.download().values()), self._lossy()
+        if exactly and lossy:
             for position, array in zip(
                 lossy, self._session.download(Wanted(lossy, codec=idl.Codec.RAW)).values(), strict=True
             ):
                 weights[position] = array
         return weights
 
+    def _lossy(self) -> list[int]:
+        return [p for p, tensor in enumerate(self._layout) if tensor.tolerates_loss and self._session.codec in LOSSY]
+
     def load(self, weights: list[Array]) -> None:
         self._replica.write({position: weights[position] for position in self._layout.trainable})
         self._carried.load(weights)
 
-    def publish(self, merged: list[Array]) -> None:
-        """Makes whatever the replica now has in place of these weights the ps's own."""
-        replica = self._replica
-        if changed := {p: replica.view(p) for p, array in enumerate(merged) if not replica.holds(p, array)}:
-            self._session.upload(Outgoing(changed, idl.Kind.PARAMETERS))
+    def publish(self, merged: list[Array], *, with_view: bool = False) -> None:
+        """Makes whatever the replica now has in place of these weights the ps's own, and perhaps the view too."""
+        replica, viewed = self._replica, set(self._lossy() if with_view else ())
+        if changed := [p for p, array in enumerate(merged) if p in viewed or not replica.holds(p, array)]:
+            self._session.upload(Outgoing({p: replica.view(p) for p in changed}, idl.Kind.PARAMETERS))
 
     # Leases
 

@@ -21,6 +21,7 @@ from psserver.client.route import Route, Router
 from psserver.client.shards import Shards, Slice
 from psserver.client.snapshot import Snapshot
 from psserver.errors import PSError
+from psserver.tensors import buffers
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
@@ -45,6 +46,7 @@ class Received(NamedTuple):
     shards: Shards | None
     base: Snapshot | None
     wanted: Wanted | None
+    known: dict[int, Array]  # that the ps has left out if it has the same
 
     @property
     def size(self) -> int:
@@ -68,6 +70,7 @@ class Session:
         self.name = name or f"{socket.gethostname()}:{os.getpid()}:{self.id[:4]}"
         self.stopwatch = Stopwatch()
         self.latest: Snapshot | None = None
+        self.known: dict[int, Array] = {}  # frozen tensors that the caller has, which then need not travel
         self._target, self.codec, self._device, self._check_job = target, codec, device, check_job
         self._router, self._queue = Router(target, self.id), CallQueue()
         self._channels: list[Channel] = []
@@ -89,7 +92,7 @@ class Session:
     def expect(self, layout: Layout) -> None:
         """Passes over the ps's weights until they have this layout. Each call of a script has its own."""
         self._router.expect(layout)
-        self.latest = None
+        self.latest, self.known = None, {}
 
     def _greet(self, connection: Connection) -> None:
         self._learn(connection.call("describe"))
@@ -195,7 +198,9 @@ class Session:
         if self._router.route is None:
             self._learn(connection.call("describe"))
         route, base = self._router.route, self.latest if wanted is None else None
-        download = idl.Download(codec=self.codec, have=None if base is None else base.version.message())
+        download = idl.Download(codec=self.codec, have=None if base is None else base.version.message(), by_rows=True)
+        known = self.known if base is None and wanted is None and route is not None and route.shards is None else {}
+        download.digests = {position: buffers.digest(array) for position, array in known.items()} or None
         if wanted is not None:
             download.tensors, download.rows = wanted.positions, rows.pack(wanted.rows)
             download.codec = wanted.codec or self.codec
@@ -211,23 +216,23 @@ class Session:
                 if route is None or (shards := route.shards) is None:
                     raise PSError("it has only now got its weights", idl.ErrorCode.BUSY)
                 slices = shards.collect(connection, weights.version.generation, weights.ticket)
-            return reply, Received(Version.of(weights.version), slices, shards, base, wanted)
+            return reply, Received(Version.of(weights.version), slices, shards, base, wanted, known)
 
         return answer
 
     def absorb(self, received: Received) -> Snapshot:
         """Decodes received weights. Their base is immutable and was named in the call, so no race causes drift."""
-        layout, (version, slices, shards, base, wanted) = self.layout, received
+        layout, (version, slices, shards, base, wanted, known) = self.layout, received
         positions, ids, _ = wanted or Wanted(list(range(len(layout))))
         with self.stopwatch.measure("decode"):
             old = None if base is None else list(base.values())
             new = shards.decode(slices, old, ids) if shards else blobs.decode(layout.narrowed(ids), *slices[0], old)
-            arrays = dict(enumerate(old or ())) | new
+            arrays = known | dict(enumerate(old or ())) | new
             if arrays.keys() != set(positions):
                 raise PSError("the ps sent other tensors than were asked for")
             snapshot = Snapshot(version, layout, arrays)
         if wanted is None:
-            self.latest = snapshot
+            self.latest, self.known = snapshot, {position: arrays[position] for position in self.known}
         return snapshot
 
     def close(self, report: idl.Report | None = None, *, finish: bool = True) -> None:

@@ -5,16 +5,34 @@ A signature maps the name of each part of a call to a digest. A part that only o
 
 import json
 import math
+import sys
+import types
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from pathlib import Path
 
+import xxhash
+
+from psserver.client.sketch import Sketch
+from psserver.config import script
+from psserver.config.usercode import is_own_file
 from psserver.errors import InputError
 
 Signature = Mapping[str, str]
 
-SKETCHED = ("training data", "validation data")  # their digests are lists, made by `keras/fitting/sketch.py`
+SKETCHED = ("training data", "validation data", "data")  # their digests are lists, made by `sketch.py`
 
-_OF_COPIES = ("model", "shapes", "vocabularies", "optimizer", "options", "epochs", "backend", "training data")
+_OF_COPIES = (
+    "model",
+    "shapes",
+    "vocabularies",
+    "optimizer",
+    "options",
+    "epochs",
+    "backend",
+    "own_data",
+    "training data",
+)
 _ROUNDING = 1e-5  # of an array's norm, by which two processors' results may differ
 
 
@@ -22,6 +40,23 @@ class Verdict(Enum):
     ADOPT = "the job goes on, or gives its result"
     EXTEND = "a finished call gets more epochs"
     ANEW = "the job is moved aside"
+
+
+def made_of(parts: Mapping[str, object], sketches: Mapping[str, list[Sketch]]) -> dict[str, str]:
+    """Makes the signature of a call of this script."""
+    texts = {name: json.dumps(part, default=repr) for name, part in {"script": _code(), **parts}.items()}
+    digests = {name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in texts.items()}
+    return digests | {name: json.dumps(sketch) for name, sketch in sketches.items()}
+
+
+def _code() -> list[object]:
+    """Digests the script, its arguments and seed, and the modules of the user's own that it has imported."""
+    if (placed := script.placement()) is None:  # a notebook has no file, so only what the call reaches counts
+        return []
+    modules = (module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType))
+    files = (vars(module).get("__file__", "") for module in modules)
+    paths = {Path(name) for name in files if name and is_own_file(name) and Path(name).is_file()}
+    return [sys.argv[1:], placed.seed, sorted(xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths)]
 
 
 def _same_data(first: str, second: str, *, exactly: bool) -> bool:
@@ -52,7 +87,7 @@ def _differences(own: Signature, stored: Signature, names: Iterable[str], *, exa
     return [name for name in names if name in own and name in stored and differs(name)]
 
 
-def check_copy(own: Signature, chiefs: Signature, index: int, *, takes_result: bool) -> None:
+def check_copy(own: Signature, chiefs: Signature, index: int, *, takes_result: bool = False) -> None:
     """Refuses a copy that would train on something else than the others, or take another experiment's result."""
     names = [*_OF_COPIES, *(("script", "settings", "callbacks", "pretrained weights") if takes_result else ())]
     if different := _differences(own, chiefs, names, exactly=False):

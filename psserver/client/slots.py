@@ -15,7 +15,7 @@ from psserver.wire import pieces
 _CHEAP = 0.01  # of the time
 _ASSUMED_RATE = 10e6  # bytes a second, until one upload has been timed
 _TRIES = 10  # of a second each
-_ANY_SIZE = 1 << 62
+ANY_SIZE = 1 << 62
 
 
 def attach(session: Session, name: str, data: Array) -> None:
@@ -27,7 +27,7 @@ def fetch(session: Session, method: str = "attachment", **arguments: object) -> 
     """Downloads an attachment. It waits a little for one that a worker has been asked for."""
 
     def ask(connection: Connection) -> tuple[Array | None, bool]:
-        reply = connection.call(method, (), _ANY_SIZE, session=session.id, **arguments)
+        reply = connection.call(method, (), ANY_SIZE, session=session.id, **arguments)
         return None if reply.piece is None else connection.take(reply.piece), reply.is_coming
 
     for _ in range(_TRIES):

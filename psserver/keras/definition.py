@@ -10,12 +10,13 @@ import keras
 import numpy as np
 import xxhash
 
+from psserver.client import randomness
 from psserver.config import usercode
 from psserver.config.job import Job
 from psserver.config.models import BUILT_IN_MODELS
 from psserver.data.dataset import Dataset
 from psserver.errors import InputError, first_line
-from psserver.keras import builtin, randomness, roles
+from psserver.keras import builtin, roles
 
 _REGRESSION_LOSSES = ("mean_", "huber", "log_cosh", "poisson")
 
@@ -88,7 +89,7 @@ def for_worker(job: Job, data: Dataset) -> tuple[Any, Dataset]:
     if job.model in BUILT_IN_MODELS and data.schema.target:
         model.compile("adam", model.loss, loss_weights=[1 / builtin.loss_unit(job.model, data)])
     keras.utils.set_random_seed(secrets.randbits(31))
-    randomness.Generators(randomness.of_layers(model)).seed(secrets.randbits(31))
+    randomness.Generators(roles.named_generators(model)).seed(secrets.randbits(31))
     return model, data
 
 

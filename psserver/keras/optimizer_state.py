@@ -6,7 +6,8 @@ slots have seen, which is what Adam's bias correction needs.
 
 import io
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -30,6 +31,8 @@ class OptimizerState:
         self._first_own, self._steps = counts - self.offsets, 0  # for the rate at which each one counts
         self._anchor, self._anchored_at = counts, 0
         self._next = self._averaged = self._overwritten = 0  # steps of the job
+        self._accumulates = max((each.gradient_accumulation_steps or 0 for each in optimizers), default=0)
+        self._recent, self._is_shifted = deque[int](maxlen=self._accumulates), False
 
     def remember(self) -> None:
         """Keeps the offsets for the next call of `fit` that has these optimizers."""
@@ -68,9 +71,22 @@ class OptimizerState:
         self._set_counts(self._anchor)
 
     def before_step(self, step: int, *, shared: bool) -> None:
-        if step != self._next:
+        if step != self._next or self._is_shifted:
             self._set_counts(self._counts_at(step))
         self.follow(step, shared=shared)
+        self._is_shifted = False
+        if shared and self._accumulates:
+            self._centre_updates(step)
+
+    def _centre_updates(self, step: int) -> None:
+        """Gives an update the rate of its accumulated batches, between which other workers' have come."""
+        self._recent.append(step)
+        counts = self.counts()
+        for place, (optimizer, own) in enumerate(zip(self.optimizers, self.own_counts(), strict=True)):
+            if (size := optimizer.gradient_accumulation_steps) and not (own + 1) % size:
+                counts[place] -= max(0, round(step - np.mean(list(self._recent)[-size:]) - (size - 1) / 2))
+        self._is_shifted = True
+        self._set_counts(counts)
 
     def after_step(self, step: int) -> None:
         self._next, self._averaged, self._steps = step + 1, self._averaged + 1, self._steps + 1
@@ -112,6 +128,13 @@ class OptimizerState:
         relative = {id(slot): weights[key] for key, slot in self.iterates().items()}
         slots = {id(slot): slot for each in self.optimizers for slot in each.variables if id(slot) not in settings}
         return [(slot, relative.get(key)) for key, slot in slots.items()]
+
+    def second_moments(self) -> Iterator[tuple[Any, float]]:
+        """Gives each slot of mean squares, and the share of its full value that its updates so far have built."""
+        for optimizer, count in zip(self.optimizers, self.own_counts(), strict=True):
+            updates = int(count) // (optimizer.gradient_accumulation_steps or 1)
+            share = 1 - optimizer.beta_2**updates if hasattr(optimizer, "beta_2") else 1.0
+            yield from ((slot, share) for slot in getattr(optimizer, "_velocities", ()) if slot is not None and share)
 
     def digest(self) -> list[str]:
         return [buffers.digest(variables.view(slot)) for slot, _ in self._slots()]

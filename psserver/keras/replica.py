@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 import idl
-from psserver.keras import optimizers, randomness, roles, variables
+from psserver.client import randomness
+from psserver.keras import optimizers, roles, variables
 from psserver.keras.optimizer_state import OptimizerState
 from psserver.keras.step import TrainingStep, loss_in
 from psserver.keras.weights import Weights
-from psserver.optim.carry import Rule
+from psserver.optim.carry import FAR, Rule, rule_of
 from psserver.tensors.layout import Array
-
-_LEAST_BLEND = 4e-3  # that rounding could not fake, in a sum whose steps are small beside its value
-_FAR = 1 << 20  # a value that no index into a queue reaches
 
 
 class KerasReplica:
@@ -81,6 +79,15 @@ class KerasReplica:
     def load_slots(self, data: Array) -> None:
         self.state.unpack(data)
 
+    def squares(self) -> Array:
+        parts = [variables.view(slot).astype(np.float32).ravel() / share for slot, share in self.state.second_moments()]
+        return np.concatenate([np.zeros(0, np.float32), *parts])
+
+    def load_squares(self, squares: Array) -> None:
+        for slot, share in self.state.second_moments():
+            own, squares = np.split(squares, [np.prod(slot.shape, dtype=int)])
+            variables.assign(slot, own.reshape(slot.shape) * share)
+
     def finish(self) -> None:
         roles.apply_constraints(self.model)
         self.state.follow(self.last_step, shared=False)
@@ -110,42 +117,26 @@ class KerasReplica:
         finally:
             restore()
 
-    def rules(self, positions: Sequence[int]) -> dict[int, Rule]:
-        """Makes one step twice, the second time with these tensors as the first left them.
-
-        A sum then moves as far again, a moving average by its decay times as far, and anything else not at all.
-        """
+    def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
+        """Makes one step twice, the second time with these tensors as the first left them."""
         watched = [self.weights.variables[position] for position in positions]
         with self.trials(self._batch, self._workers) as trial:
             values = [[np.array(variables.view(variable)) for variable in watched]]
             for _ in range(2):
                 trial(list(zip(watched, values[-1], strict=True)))
                 values.append([np.array(variables.view(variable)) for variable in watched])
-            found = {p: _rule_of(*own) for p, *own in zip(positions, *values, strict=True)}
+            found = {p: rule_of(*own) for p, *own in zip(positions, *values, strict=True)}
             for position, variable in zip(positions, watched, strict=True):
                 is_whole = getattr(variable, "is_whole", "int" in variable.dtype)
                 if found[position] == Rule(idl.Rule.SUM) and is_whole and _wraps(trial, variable):
                     found[position] = Rule(idl.Rule.LATEST)
-        return {position: rule for position, rule in found.items() if rule is not None}
-
-
-def _rule_of(before: Array, once: Array, twice: Array) -> Rule | None:
-    first, second = (np.ravel(b.astype(np.float64) - a.astype(np.float64)) for a, b in ((before, once), (once, twice)))
-    if not 0 < (square := first @ first) < np.inf or before.dtype == bool:
-        return None
-    decay = float(first @ second / square)
-    if before.dtype.kind in "iu":
-        return Rule(idl.Rule.SUM) if decay == 1 else None
-    rounding = 4 * np.finfo(np.float32).eps * np.linalg.norm(twice.astype(np.float64)) / np.sqrt(square)
-    if decay >= 1 - min(float(rounding), _LEAST_BLEND):
-        return Rule(idl.Rule.SUM)
-    return Rule(idl.Rule.BLEND, 1 - decay) if decay > _LEAST_BLEND else None
+        return found
 
 
 def _wraps(trial: Callable[[Sequence[tuple[Any, Array]]], Any], variable: Any) -> bool:
     """Tells an index into a ring from a counter."""
-    room = np.iinfo(variable.dtype).max // 2 if "int" in variable.dtype else _FAR
-    far = np.full(variable.shape, min(_FAR, room), variable.dtype)
+    room = np.iinfo(variable.dtype).max // 2 if "int" in variable.dtype else FAR
+    far = np.full(variable.shape, min(FAR, room), variable.dtype)
     try:
         trial([(variable, far)])
     except Exception:  # whatever the user's step raises for an index that is out of range

@@ -45,6 +45,10 @@ def seed_generators(model: Any) -> list[Any]:
     return [generator for layer in all_layers(model) for generator in layer._seed_generators]
 
 
+def named_generators(model: Any) -> dict[str, Any]:
+    return {f"layer {place}": generator for place, generator in enumerate(seed_generators(model))}
+
+
 def carried_dtype(variable: Any) -> str:
     """Names the dtype in which the ps holds a variable. A merge in 16 bits would lose its small changes."""
     dtype = str(variable.dtype)

@@ -46,6 +46,8 @@ class Saved:
         job, given = self.description, given if is_code(given) else None
         network = None if given else definition.from_architecture(self._architecture)
         if job.script and not given:
+            if folder.SAFETENSORS in places.at(home := home_of(self.source)).names():
+                raise InputError(f"{home} is of a PyTorch loop; load its {folder.SAFETENSORS}, or export --format npz")
             with places.at(home_of(self.source)).reading(folder.TEMPLATE) as path:
                 network = inference.load(path)
         if network is None:

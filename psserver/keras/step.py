@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 _ADAMS = (keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.Adamax, keras.optimizers.Lamb)
 _SCHEDULE_FREE = getattr(keras.optimizers, "ScheduleFreeAdamW", ())
-_MANY_WORKERS = 4  # from which on Adam keeps no momentum
-_SHARED_MOMENTUM = 0.5
 _SHARED_NORM_MOMENTUM = 1 - merge.SHARED_BLEND
 
 Settings = dict[str, Any]
@@ -71,7 +69,7 @@ class TrainingStep:
 
     def with_workers(self, workers: int) -> backends.Step:
         """Gives the step for while that many train. Numbers that need the same settings share one compilation."""
-        if (workers := max(1, min(workers, _MANY_WORKERS))) not in self._by_workers:
+        if (workers := max(1, min(workers, merge.MANY_WORKERS))) not in self._by_workers:
             changes = [self._changes(optimizer, workers) for optimizer in self.optimizers]
             norms = [
                 layer
@@ -84,7 +82,9 @@ class TrainingStep:
                     self._model, adjusted, self._signature, self._seed
                 )
                 if words := _in_words(changes, norms):
-                    log.info("while %d%s workers train, %s", workers, " or more" * (workers == _MANY_WORKERS), words)
+                    log.info(
+                        "while %d%s workers train, %s", workers, " or more" * (workers == merge.MANY_WORKERS), words
+                    )
             self._by_workers[workers] = self._compiled[key]
         return self._by_workers[workers]
 
@@ -134,20 +134,20 @@ class TrainingStep:
 
 def _lowered(optimizer: Any, workers: int) -> tuple[Settings, float]:
     """Takes momentum off an optimizer, since the merge has some. Returns its settings, and a factor for its rate."""
-    if isinstance(optimizer, _ADAMS) and optimizer.beta_1 > (most := 1 - workers / _MANY_WORKERS):
+    if isinstance(optimizer, _ADAMS) and optimizer.beta_1 > (most := merge.beta_1(optimizer.beta_1, workers)):
         return {"beta_1": most}, 1.0
     if isinstance(optimizer, keras.optimizers.Muon):  # which is Adam for some weights
-        beta_1 = min(optimizer.adam_beta_1, 1 - workers / _MANY_WORKERS)
+        beta_1 = merge.beta_1(optimizer.adam_beta_1, workers)
         return {"momentum": optimizer.momentum**workers, "adam_beta_1": beta_1}, 1.0
     if isinstance(optimizer, keras.optimizers.Lion):  # whose signs are too noisy with none
         return {"beta_1": optimizer.beta_1**workers, "beta_2": optimizer.beta_2**workers}, 1.0
     if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop) and (
-        _SHARED_MOMENTUM < optimizer.momentum < 1
+        merge.SHARED_MOMENTUM < optimizer.momentum < 1
     ):
         # Their momentum also lengthens the step, so the rate makes up for it. Weight decay follows the rate.
-        scale = (1 - _SHARED_MOMENTUM) / (1 - optimizer.momentum)
+        scale = merge.rate_factor(optimizer.momentum)
         decay = optimizer.weight_decay and optimizer.weight_decay / scale
-        return {"momentum": _SHARED_MOMENTUM, "weight_decay": decay}, scale
+        return {"momentum": merge.SHARED_MOMENTUM, "weight_decay": decay}, scale
     return {}, 1.0
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import linecache
 import os
 import runpy
 import sys
@@ -84,6 +85,7 @@ def _place(args: argparse.Namespace) -> None:
 def _run(path: str, arguments: list[str]) -> tuple[int, str]:
     """Runs the script. Returns this copy's exit status and, if it has failed, the cause."""
     sys.argv, sys.path[:0] = [path, *arguments], [str(Path(path).resolve().parent)]
+    linecache.getlines(path)  # it may be edited while it runs, and a PyTorch loop's text is read later
     try:
         runpy.run_path(path, run_name="__main__")
     except BaseException as error:

@@ -57,7 +57,7 @@ def stopwatches(status: idl.Status) -> str:
     return "\n".join([*workers, timing.format_timings("ps", status.stopwatch)])
 
 
-def closing_lines(summary: dict[str, Any], folder: str, *, has_model: bool = True) -> list[str]:
+def closing_lines(summary: dict[str, Any], folder: str, model: str | None = "model.keras") -> list[str]:
     samples, seconds = summary["samples_applied"], summary["train_seconds"]
     rate = f" ({samples / seconds:,.0f} samples/s)" if seconds else ""
     best = summary["best"]
@@ -79,7 +79,7 @@ def closing_lines(summary: dict[str, Any], folder: str, *, has_model: bool = Tru
         ),
         relapse(summary),
         *divergences(summary),
-        f"wrote {'model.keras and ' * has_model}summary.json to {folder}",
+        f"wrote {f'{model} and ' * bool(model)}summary.json to {folder}",
         scores_text(summary),
     ]
     place = 0 if throughput.was_no_faster(measured) else 1

@@ -11,10 +11,31 @@ import idl
 from psserver.optim import merge
 from psserver.tensors.layout import Array
 
+FAR = 1 << 20  # a value that no index into a queue reaches
+
+_LEAST_BLEND = 4e-3  # that rounding could not fake, in a sum whose steps are small beside its value
+
 
 class Rule(NamedTuple):
     kind: int = idl.Rule.LATEST
     blend: float = 1.0  # BLEND: the share that one step's value gets
+
+
+def rule_of(before: Array, once: Array, twice: Array) -> Rule | None:
+    """Finds a tensor's rule from its values around the same step made twice.
+
+    A sum moves as far again, a moving average by its decay times as far, and anything else not at all.
+    """
+    first, second = (np.ravel(b.astype(np.float64) - a.astype(np.float64)) for a, b in ((before, once), (once, twice)))
+    if not 0 < (square := first @ first) < np.inf or before.dtype == bool:
+        return None
+    decay = float(first @ second / square)
+    if before.dtype.kind in "iu":
+        return Rule(idl.Rule.SUM) if decay == 1 else None
+    rounding = 4 * np.finfo(np.float32).eps * np.linalg.norm(twice.astype(np.float64)) / np.sqrt(square)
+    if decay >= 1 - min(float(rounding), _LEAST_BLEND):
+        return Rule(idl.Rule.SUM)
+    return Rule(idl.Rule.BLEND, 1 - decay) if decay > _LEAST_BLEND else None
 
 
 def to_send(rule: Rule, start: Array, end: Array, keep: float) -> Array:
@@ -53,7 +74,7 @@ class Gathered:
         elif steps >= self._most_steps:  # a mean of two queues would be neither
             own[...], self._most_steps = values, steps
 
-    def merged(self, old: Array, *, shared: bool) -> Array:
+    def merged(self, old: Array, *, shared: bool = False) -> Array:
         """Gives the tensor's new value. A blend is convex, so a variance stays positive."""
         if self._rule.kind == idl.Rule.BLEND:
             keep = merge.kept(self._rule.blend, self._steps, self._steps * (shared and self._is_statistic))

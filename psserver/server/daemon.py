@@ -29,6 +29,7 @@ from psserver.server.services.batcher import Batcher
 from psserver.server.shards.follower import Follower
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import Folder
+from psserver.tensors import buffers
 from psserver.timing import Stopwatch
 from psserver.wire import blobs
 
@@ -60,6 +61,11 @@ def follow(sock: socket.socket, leader: Address, options: Options) -> None:
     raise_failure(task)
 
 
+def _free_memory() -> None:
+    gc.collect()
+    buffers.drop_unused()
+
+
 class Server:
     """Ps 0 for as long as its process lives: the sockets, the sessions and the page. Its run can be replaced."""
 
@@ -86,7 +92,8 @@ class Server:
         old.role.release_callers()
         if old.role.store.initialized and old.role.store.layout.nbytes > limits.MIB:
             # Its parts refer to each other, so its weights would stay until Python's rare full collection.
-            gevent.spawn_later(1.5 * limits.PARK_SECONDS, gc.collect)
+            gevent.spawn_later(0.1, _free_memory)
+            gevent.spawn_later(1.5 * limits.PARK_SECONDS, _free_memory)
         return run
 
     def _live_model(self) -> LiveModel[Any]:

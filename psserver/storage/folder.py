@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 KEEP = 3
 MODEL = "model.keras"
+SAFETENSORS = "model.safetensors"  # in place of that, for a PyTorch loop
 TEMPLATE = "untrained.keras"  # of a script's job: the model that its checkpoints' weights belong to
 FINISHED_MARK = ".finished"  # of a script that has run to its end, and begun no call since
 

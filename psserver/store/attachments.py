@@ -7,6 +7,7 @@ from psserver.errors import InputError
 from psserver.tensors.layout import Array
 
 OPTIMIZER = "optimizer"  # a worker's slots, for the workers that join later
+SQUARES = "squares"  # begins the name of an owner's second moments
 
 
 class Attachments(dict[str, Array]):
@@ -18,5 +19,5 @@ class Attachments(dict[str, Array]):
         self[name] = data.view(np.uint8)
 
     def only(self, names: list[str]) -> "Attachments":
-        """Picks these, and the optimizer's."""
-        return Attachments({name: self[name] for name in (*names, OPTIMIZER) if name in self})
+        """Picks these, and the optimizers'."""
+        return Attachments({k: v for k, v in self.items() if k in names or k.startswith((OPTIMIZER, SQUARES))})

@@ -83,10 +83,10 @@ class Coordinator:
         """Turns to another source of work, once the last one's is all applied."""
         self.work, self.tallies = work, {}
 
-    def lease(self, session: SessionRecord, size: int | None = None) -> None:
+    def lease(self, session: SessionRecord, size: int | None = None, first: int = 0) -> None:
         if not session.leases:
             session.progress_at = self.clock()
-        start, stop = self.work.ledger_of(session).take(size)
+        start, stop = self.work.ledger_of(session).take(size, first)
         self._leases_issued += 1
         # A warm-up starts from 0, at which a whole lease of local steps would be wasted.
         factor = max(map(self.rules.schedule.factor, (self.version.step, self.version.step + 1)))

@@ -8,17 +8,22 @@ import json
 
 import idl
 from idl.plain import from_plain, to_plain
+from psserver import limits
 from psserver.errors import InputError
 from psserver.storage.schema import SavedFit
 from psserver.store.coordinator import Coordinator
 from psserver.store.ledger import UNKNOWN, DataPlan
+from psserver.store.own_data import add_owner
 from psserver.store.sessions import LEFT, SessionRecord
+from psserver.store.validation import Validation
 from psserver.store.work import SharedData
 
 
 def check_config(config: idl.FitConfig) -> None:
     if not (min(config.first_epoch, config.epochs) >= 0 and 0 <= config.batches < UNKNOWN):
         raise InputError(f"a call of fit has epochs from 0, of under {UNKNOWN:,} batches each")
+    if not 0 <= config.owners <= limits.SESSIONS:
+        raise InputError(f"a call of fit has at most {limits.SESSIONS:,} copies")
     if not 0 <= config.batch_size < UNKNOWN:
         raise InputError(f"the batch size is {config.batch_size}")
 
@@ -48,15 +53,20 @@ def decided(saved: SavedFit, decision: idl.Decision) -> SavedFit:
     """Makes the record as it is after a decision: over, or with the next epoch's plan."""
     saved, config = saved.copy(), from_plain(idl.FitConfig, saved["beginning"])
     saved["state"], saved["tallies"] = bytes(decision.state).decode("latin-1"), {}
+    if decision.batches is not None:
+        config.batches = decision.batches
+        check_config(config)
+        saved["beginning"] = to_plain(config)
     saved["kept"] |= decision.keep
     saved["over"] = decision.ends or decision.epoch >= config.epochs
     if saved["over"]:
         saved["plan"] = saved["plan"] | {"after": 0}
         return saved
     before, after, batches = decision.epoch - config.first_epoch, config.epochs - decision.epoch - 1, config.batches
-    samples = 0 if decision.diverged else batches or UNKNOWN
+    samples = 0 if decision.diverged or config.owners else batches or UNKNOWN
     saved["epoch"] = decision.epoch
-    saved["plan"] = vars(DataPlan(samples, 1, 1, before * batches, after * (batches or 1), config.batch_size))
+    plan = DataPlan(samples, 1, 1, before * batches, after * (batches or 1), config.batch_size)
+    saved["plan"] = vars(dataclasses.replace(plan, owners=0 if decision.diverged else config.owners))
     return saved
 
 
@@ -77,6 +87,9 @@ class Fit:
         self.index: int = saved["call"]["index"]
         self.config = from_plain(idl.FitConfig, saved["beginning"])
         self.steering: bytes | None = None  # what the chief's callbacks have changed in the open epoch
+        self.attending: set[str] = set()  # the sessions that have yet to take the present epoch's merged weights
+        self._validation: Validation | None = None
+        self._whole_at = coordinator.clock()  # when no owner was last missing
         coordinator.tallies = dict(saved["tallies"])
 
     def save(self) -> SavedFit:
@@ -100,9 +113,12 @@ class Fit:
     def is_chief(self, session: SessionRecord) -> bool:
         return session.id == self._saved["chief"]
 
-    def is_open(self, epoch: idl.Epoch | None) -> bool:
+    def is_present(self, epoch: idl.Epoch | None) -> bool:
         wanted = epoch and (epoch.call, epoch.number)
-        return wanted == (self.index, self._saved["epoch"]) and self.phase == idl.Phase.OPEN
+        return wanted == (self.index, self._saved["epoch"]) and self.phase != idl.Phase.OVER
+
+    def is_open(self, epoch: idl.Epoch | None) -> bool:
+        return self.is_present(epoch) and self.phase == idl.Phase.OPEN
 
     def began_with(self, start: idl.Start) -> bool:
         return bool(self._saved["call"].get("start") == start.id)
@@ -159,10 +175,54 @@ class Fit:
             is_chief=is_chief,
             epoch=saved["epoch"] + is_closed,
             state=saved["state"].encode("latin-1") if is_chief or not is_closed else None,
-            tallies=[each.encode("latin-1") for each in self._coordinator.tallies.values() if is_chief and is_closed],
+            tallies=self._tallies() if is_chief else [],
             kept=saved["kept"],
             batches=min(batches or UNKNOWN, ledger.applied) if is_closed else batches,
             applied=ledger.applied,
+        )
+
+    def _tallies(self) -> list[bytes | memoryview]:
+        is_closed = self.phase == idl.Phase.CLOSED
+        return [each.encode("latin-1") for each in self._coordinator.tallies.values() if is_closed]
+
+    def attend(self, session: SessionRecord, epoch: idl.Epoch, step: int) -> idl.Attendance:
+        if not (self.is_open(epoch) if step == idl.Attending.ENTER else self.is_present(epoch)):
+            return idl.Attendance(is_present=False, others=0)
+        (self.attending.add if step == idl.Attending.ENTER else self.attending.discard)(session.id)
+        others = self.attending & {each.id for each in self._coordinator.sessions.active()} - {session.id}
+        tallies = self._tallies() if step == idl.Attending.LEAVE and self.phase == idl.Phase.CLOSED else None
+        return idl.Attendance(is_present=True, tallies=tallies, others=len(others))
+
+    def score(self, session: SessionRecord, epoch: idl.Epoch, scored: idl.Scored) -> idl.Scoring:
+        """Books a copy's share of the validation, which the chief opens."""
+        if not self.is_present(epoch) or self.phase != idl.Phase.CLOSED:
+            return idl.Scoring(is_over=True)
+        if self.is_chief(session) and (self._validation is None or self._validation.chief != session.id):
+            self._validation = Validation(session.id, scored, self._coordinator.clock)
+        if self._validation is None:
+            return idl.Scoring()
+        return self._validation.claim(session.id, scored, self._coordinator.trainers)
+
+    def add_owner(self, own: idl.OwnData) -> None:
+        """Adds a copy's own data to the open epoch, unless it is there."""
+        ledger, config = self._coordinator.ledger, self.config
+        assert ledger is not None
+        if add_owner(ledger, own) and len(ledger.plan.owned) == ledger.plan.owners:
+            config.batches, epoch = ledger.plan.samples, self._saved["epoch"]
+            before, after = (epoch - config.first_epoch) * config.batches, (config.epochs - epoch - 1) * config.batches
+            ledger.plan = dataclasses.replace(ledger.plan, before=before, after=after)
+
+    def lacking_data(self) -> str | None:
+        """Says why the job must stop, once a copy with data of its own has stayed away for too long."""
+        coordinator, now = self._coordinator, self._coordinator.clock()
+        here = sum(bool(each.status.is_worker) for each in coordinator.sessions.active())
+        if here >= self.config.owners or self.phase != idl.Phase.OPEN:
+            self._whole_at = now
+        if now - self._whole_at <= (seconds := coordinator.rules.progress_timeout):
+            return None
+        return (
+            f"only {here} of the {self.config.owners} copies with their own data have been here for {seconds:g} s "
+            "(--progress-timeout), so the job stops with a checkpoint; the same command resumes it"
         )
 
     def steer(self, session: SessionRecord, epoch: idl.Epoch) -> None:
@@ -183,6 +243,8 @@ class Fit:
 
     def decide(self, decision: idl.Decision) -> None:
         coordinator, self._saved, self.steering = self._coordinator, decided(self.save(), decision), None
+        self.attending, self._validation = set(), None
+        self.config = from_plain(idl.FitConfig, self._saved["beginning"])
         assert coordinator.ledger is not None
         if self._saved["over"]:
             coordinator.ledger.plan, coordinator.tallies = dataclasses.replace(coordinator.ledger.plan, after=0), {}

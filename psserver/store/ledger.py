@@ -4,10 +4,11 @@ Positions count across epochs: position p is place `p % samples` in epoch `p // 
 Invariant: each position below the cursor is applied, open or returned, and only one of them.
 """
 
+import bisect
 import dataclasses
-import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 Part = tuple[int, int]  # start and stop, within one epoch
 
@@ -23,6 +24,9 @@ class DataPlan:
     before: int = 0  # positions in the earlier epochs
     after: int = 0
     batch_size: float | None = None
+    is_cut: bool = False
+    owners: int = 0  # the copies, if each has its own data. The plan then grows by each one's as it arrives.
+    owned: Sequence[Sequence[Any]] = ()  # for each: its name, its data's digest, and the start and stop of its part
 
     @property
     def total(self) -> int:
@@ -43,7 +47,8 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
-        return not self.open and self.next_start() is None
+        has_all = self.plan.is_cut or len(self.plan.owned) == self.plan.owners
+        return has_all and not self.open and self.next_start() is None
 
     def next_start(self) -> int | None:
         if self._returned:
@@ -55,14 +60,27 @@ class Ledger:
         start, samples = self.next_start(), self.plan.samples
         return start is not None and all(other // samples == start // samples for other, _ in self.open)
 
-    def take(self, size: int | None = None) -> Part:
+    def add_owned(self, owner: str, digest: str, size: int) -> None:
+        part = self.cursor, self.cursor + size
+        self.plan = dataclasses.replace(self.plan, samples=part[1], owned=[*self.plan.owned, [owner, digest, *part]])
+        self.cursor = part[1]
+        if size:
+            bisect.insort(self._returned, part)
+
+    def left_in(self, within: Part, *, with_open: bool) -> int:
+        """Counts the positions of an owner's part that are still to hand out, or to apply."""
+        parts = [*self._returned, *(self.open if with_open else ())]
+        return sum(stop - start for start, stop in parts if within[0] <= start < within[1])
+
+    def take(self, size: int | None = None, first: int = 0) -> Part:
+        """Hands out the next part. Where there are owners, `first` is the start of one's that has some left."""
         size = size or self.plan.lease_samples
         if self._returned:
-            start, end = heapq.heappop(self._returned)
+            start, end = self._returned.pop(bisect.bisect_left(self._returned, (first, 0)))
             # A resumed job may have a smaller batch than the one that left this part.
             stop = min(end, start + size)
             if stop < end:
-                heapq.heappush(self._returned, (stop, end))
+                bisect.insort(self._returned, (stop, end))
         else:
             start = self.cursor
             end_of_epoch = (start // self.plan.samples + 1) * self.plan.samples
@@ -72,11 +90,13 @@ class Ledger:
 
     def cut(self) -> None:
         """Ends a plan of one epoch with what has been handed out."""
-        self.plan = dataclasses.replace(self.plan, samples=self.cursor)
+        if self.plan.owners:
+            self._returned.clear()
+        self.plan = dataclasses.replace(self.plan, samples=self.cursor, is_cut=True)
 
     def give_back(self, part: Part) -> None:
         self.open.remove(part)
-        heapq.heappush(self._returned, part)
+        bisect.insort(self._returned, part)
 
     def split(self, part: Part, at: int) -> None:
         self.open.remove(part)

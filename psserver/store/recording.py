@@ -137,4 +137,5 @@ def _decoded(upload: SavedUpload, index: int, data: Array, layout: Layout, actio
         update.arrays = blobs.decode(layout, sections, data[:size])
     else:
         update.arrays, update.quantised = blobs.decode_lazily(layout, sections, data[:size])
+        update.sparse = blobs.sent_by_rows(sections)
     return update, data[size + -size % _ALIGNMENT :]

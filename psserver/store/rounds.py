@@ -31,7 +31,7 @@ _FIRST_MERGES = 3  # in which a worker may start with new slots
 
 
 @dataclass(eq=False)
-class _Worker:
+class Worker:
     session: SessionRecord
     pace: Pace = field(default_factory=Pace)
     seen_at: float = 0.0  # of its last claim, or of the merge of its last delta
@@ -60,13 +60,13 @@ class RoundScheduler:
     def __init__(self, coordinator: Coordinator, rules: RoundRules, weight_bytes: int) -> None:
         self._coordinator, self._rules, self._clock = coordinator, rules, coordinator.clock
         self._planner = Planner(rules.codec, weight_bytes, coordinator.rules.start_workers)
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, Worker] = {}
         self._held: list[Admitted] = []
         self._length = Length(0.0, 0.0, "")
         self._ends_at = 0.0  # when workers are to send their deltas
         self._merged_steps: deque[int] = deque(maxlen=_MERGES_REMEMBERED)
         self.slots_wanted = False  # a worker that joins is waiting for them
-        self._finisher: _Worker | None = None  # the one that was told to finish the weights
+        self._finisher: Worker | None = None  # the one that was told to finish the weights
         self._logged: tuple[float, int] | None = None
 
     @property
@@ -81,11 +81,11 @@ class RoundScheduler:
             raise InputError("this job runs in rounds; call claim_round, or start the ps with --mode async")
         if pace.batch_size < 1:
             raise InputError(f"the batch size is {pace.batch_size}, expected 1 or more")
-        worker = self._workers.setdefault(session.id, _Worker(session))
+        worker = self._workers.setdefault(session.id, Worker(session))
         worker.pace.observe(pace, worker.held_seconds)
         worker.must_finish = pace.must_finish
 
-    def _keeper(self) -> _Worker | None:
+    def _keeper(self) -> Worker | None:
         """Picks the worker whose optimizer stands for all: the one that has trained the most."""
         trainers = (worker for worker in self._workers.values() if self._coordinator.members.trains(worker.session))
         trained = [worker for worker in trainers if worker.pace.lag.count or worker.session.sequence]
@@ -102,14 +102,14 @@ class RoundScheduler:
             return True
         return (keeper := self._keeper()) is None or not keeper.must_finish
 
-    def _is_overdue(self, worker: _Worker) -> bool:
+    def _is_overdue(self, worker: Worker) -> bool:
         pace = worker.pace
         allowed = _OVERDUE_SECONDS + 2 * self._length.seconds + 3 * (pace.step_seconds + pace.lag.mean)
         return (
             worker.arrived_at is None and self._clock() - worker.seen_at > allowed * 2**worker.session.missed_deadlines
         )
 
-    def _present(self) -> list[_Worker]:
+    def _present(self) -> list[Worker]:
         return [
             worker
             for worker in self._workers.values()
@@ -117,7 +117,7 @@ class RoundScheduler:
             or (self._coordinator.members.trains(worker.session) and not self._is_overdue(worker))
         ]
 
-    def _working(self) -> list[_Worker]:
+    def _working(self) -> list[Worker]:
         return [worker for worker in self._present() if worker.session.leases or worker.arrived_at is not None]
 
     # Leases
@@ -128,7 +128,7 @@ class RoundScheduler:
         if wanted > 0 and session.active and (worker := self._workers.get(session.id)) is not None:
             coordinator.members.enlist(session)
             worker.seen_at = self._clock()
-            if coordinator.may_start():
+            if self._may_start():
                 steps = self._top_up(worker)
         keeper, ledger = self._keeper(), self._ledger
         is_keeper, unleased = keeper is not None and keeper.session is session, ledger.plan.total - ledger.cursor
@@ -149,12 +149,15 @@ class RoundScheduler:
         )
         return list(session.leases), plan
 
+    def _may_start(self) -> bool:
+        return self._coordinator.may_start()
+
     def _most_samples(self, workers: int) -> float:
         """In one round, of all workers together."""
         most = self._ledger.plan.whole / (_ROUNDS_IN_A_JOB if workers > 1 else _ROUNDS_ALONE)
         return min(most, self._ledger.plan.samples / 2) if self._rules.every_epoch else most
 
-    def _top_up(self, worker: _Worker) -> int:
+    def _top_up(self, worker: Worker) -> int:
         """Returns the most steps that it may make in a round."""
         session, pace, present = worker.session, worker.pace, self._present()
         if not self._working():
@@ -187,7 +190,7 @@ class RoundScheduler:
                     worker.session, f"is overdue by {self._clock() - worker.seen_at:.0f} s"
                 )
 
-    def _begin_round(self, workers: list[_Worker]) -> None:
+    def _begin_round(self, workers: list[Worker]) -> None:
         length = self._planner.length([worker.pace for worker in workers], self._most_samples(len(workers)))
         self._length = length._replace(seconds=min(length.seconds, self._coordinator.rules.progress_timeout / 4))
         self._ends_at = self._clock() + self._length.seconds - length.lag / 2  # the delta's way up is still to come
@@ -203,9 +206,22 @@ class RoundScheduler:
         staleness = sum(step > base.step for step in self._merged_steps)
         self._held.append(self._coordinator.admit(session, update, staleness))
         worker.arrived_at = self._clock()
-        working = self._working()
-        share = merge.shares([each.pace.speed for each in working])[working.index(worker)]
-        return idl.Entry(action=idl.Action.HOLD, rate=share * merge.discount(staleness))
+        return idl.Entry(action=idl.Action.HOLD, rate=self._weight(worker, staleness))
+
+    def _weight(self, worker: Worker, staleness: int) -> float:
+        sharing = self._sharing()
+        return merge.shares([each.pace.speed for each in sharing])[sharing.index(worker)] * merge.discount(staleness)
+
+    def _most_momentum(self) -> float:
+        return merge.momentum([worker.pace.speed for worker in self._sharing()])
+
+    def _sharing(self) -> list[Worker]:
+        """Lists those that a merge is weighed among.
+
+        One that is idle at the edge of a script's epoch counts, or a lone delta there would wipe out the velocity.
+        """
+        is_last = not self._ledger.plan.after and self._ledger.next_start() is None
+        return self._working() if is_last or self._ledger.plan.batch_size is None else self._present()
 
     def due_at(self) -> float:
         """When the open round is to be merged, unless more deltas come. Infinite if it has none."""
@@ -226,7 +242,7 @@ class RoundScheduler:
         plan, done = self._ledger.plan, self._ledger.plan.before + self._ledger.applied
         if done + sum(stop - start for admitted in self._held for start, stop in admitted.parts) == plan.whole:
             return idl.Entry(action=idl.Action.MERGE)  # with no momentum, as nobody is left to correct an overshoot
-        most = merge.momentum([worker.pace.speed for worker in self._working()])
+        most = self._most_momentum()
         ramp = merge.ramp(self._coordinator.version.step + 1 - self._rules.first_step, done / plan.whole)
         return idl.Entry(action=idl.Action.MERGE, rate=most * ramp, ceiling=most)
 

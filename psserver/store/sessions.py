@@ -32,6 +32,7 @@ class SessionRecord:
     progress_at: float = 0.0
     missed_deadlines: int = 0
     connections: int = 0
+    is_remote: bool = False  # a copy of a script that may not see the chief's files
     readings: deque[Timings] = field(default_factory=lambda: deque([{}], _RECENT_REPORTS))
 
     @property

@@ -7,7 +7,7 @@ Tables are the exception. They change in place, and are read only by whoever hol
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -46,19 +46,27 @@ class PublishedWeights(NamedTuple):
     arrays: tuple[Array, ...]
     changed: tuple[int, ...]  # the step at which each tensor last changed
     replaced: int  # the step of the last upload of parameters
+    row_steps: Mapping[int, Array] = NO_ROWS  # of matrices that change by rows: the step at which each last did
 
     @classmethod
     def first(cls, layout: Layout, version: Version, arrays: Sequence[Array]) -> "PublishedWeights":
         return cls(layout, version, tuple(arrays), (version.step,) * len(layout), version.step)
 
-    def successor(self, arrays: dict[int, Array], *, replaced: bool = False) -> "PublishedWeights":
-        step = self.version.step + 1
+    def successor(
+        self, arrays: dict[int, Array], rows: Rows = NO_ROWS, *, replaced: bool = False
+    ) -> "PublishedWeights":
+        """Makes the next version. Of a matrix among `rows`, only those have changed."""
+        step, row_steps = self.version.step + 1, {p: own for p, own in self.row_steps.items() if p not in arrays}
+        for p, ids in rows.items():
+            row_steps[p] = self.row_steps[p].copy() if p in self.row_steps else np.full(len(arrays[p]), self.changed[p])
+            row_steps[p][ids] = step
         return PublishedWeights(
             self.layout,
             Version(self.version.generation, step),
             tuple(arrays.get(position, old) for position, old in enumerate(self.arrays)),
             tuple(step if position in arrays else old for position, old in enumerate(self.changed)),
             step if replaced else self.replaced,
+            row_steps,
         )
 
     def with_table_copies(self, positions: Iterable[int], rows: Rows = NO_ROWS) -> "PublishedWeights":
@@ -137,6 +145,7 @@ class Shard:
         self._gathered: dict[tuple[int, int], _Mean] = {}
         self._lent = weakref.WeakValueDictionary[int, Array]()  # velocities that a checkpoint is still reading
         self._held_deltas: dict[int, Array] = {}
+        self._held_dense: set[int] = set()  # the tensors of which some delta has moved many rows
         self._held_carried: dict[tuple[int, int], carry.Gathered] = {}  # by position and kind of rule
         self._agreement = Agreement(len(layout))
 
@@ -198,15 +207,10 @@ class Shard:
             elif kind == idl.Kind.DELTA:
                 values += old
             else:
-                self._blend(position, mean)
+                rule = carry.Rule(idl.Rule.BLEND, self.weights.layout[position].blend)
+                values = carry.Gathered(rule, values, mean.samples, mean.steps, is_statistic=False).merged(old)
             new[position] = values
         return new
-
-    def _blend(self, position: int, mean: _Mean) -> None:
-        """Overwrites the mean with the tensor's new value. It is convex, so a variance stays positive."""
-        keep = merge.kept(self.weights.layout[position].blend, mean.steps)
-        mean.values *= 1 - keep
-        mean.values += keep * self.weights.arrays[position]
 
     def hold(self, update: Update, weight: float) -> None:
         """Adds a worker's delta to the open round."""
@@ -215,6 +219,7 @@ class Shard:
     def _hold(self, update: Update, weight: float) -> None:
         layout = self.weights.layout
         squares = np.zeros(len(layout))
+        self._held_dense |= set(layout.trainable) - update.sparse
         for position, quantised in update.quantised.items():
             squares[position] = quantised.add_to(self._held_delta(position).reshape(-1), weight)
         for position, values in update.arrays.items():
@@ -250,21 +255,26 @@ class Shard:
     def merge(self, momentum: float, momenta: Sequence[float] | None = None) -> None:
         """Closes the open round. `momenta`, by position in the layout, gives each tensor a momentum of its own."""
         deltas, carried, old = self._held_deltas, self._held_carried, self.weights.arrays
-        self._held_deltas, self._held_carried = {}, {}
+        dense, rows = self._held_dense, dict[int, Array]()
+        self._held_deltas, self._held_carried, self._held_dense = {}, {}, set()
         self._agreement.end_round()
 
         def merged() -> dict[int, Array]:
             for position, delta in deltas.items():
                 if self._lent.pop(position, None) is not None:
                     self._velocity[position] = self._velocity[position].copy()
-                merge.apply(old[position], delta, self._velocity[position], momenta[position] if momenta else momentum)
+                given = old[position], delta, self._velocity[position], momenta[position] if momenta else momentum
+                if position in dense:
+                    merge.apply(*given)
+                else:
+                    rows[position] = merge.apply_by_rows(*given)
             # Workers may differ on a tensor's rule. What one of them adds then goes on top of another's value.
             for position, kind in sorted(carried, key=lambda key: key[1] in (idl.Rule.SUM, idl.Rule.BLEND)):
                 before = deltas.get(position, old[position])
                 deltas[position] = carried[position, kind].merged(before, shared=momentum > 0)
             return deltas
 
-        self.weights = self.weights.successor(self._run(merged, self.weights.layout.nbytes))
+        self.weights = self.weights.successor(self._run(merged, self.weights.layout.nbytes), rows)
 
     def _apply_to_rows(self, position: int, kind: int, ids: Array, values: Array, rate: float) -> None:
         """Lazily: other rows keep their weights and their slots."""

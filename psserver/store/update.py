@@ -36,6 +36,7 @@ class Update:
     rows: Rows = field(default_factory=dict)
     round: list[idl.Lease] | None = None  # the trained range of each lease behind a delta for the next merge
     quantised: dict[int, Quantised] = field(default_factory=dict)  # more of that delta's tensors
+    sparse: set[int] = field(default_factory=set)  # those of which only a few rows have moved
     counted: int | None = None  # the samples behind it, where its leases count batches
     tally: tuple[str, str] | None = None  # a stretch's name and record
     carried: dict[int, Rule] = field(default_factory=dict)

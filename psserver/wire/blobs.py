@@ -33,21 +33,36 @@ def codec_for(tensor: Tensor, wanted: int) -> int:
     return idl.Codec.LOSSLESS if wanted in LOSSY and not tensor.tolerates_loss else wanted
 
 
-def encode(position: int, values: Array, codec: int, steps: int = 1) -> Encoded:
-    """Encodes one tensor. A raw section shares the memory of `values`, and top-k may stand for several `steps`."""
-    if codec == idl.Codec.RAW:
+def encode(position: int, values: Array, codec: int, steps: int = 1, marks: Array | None = None) -> Encoded:
+    """Encodes one tensor. A raw section shares the memory of `values`, and top-k may stand for several `steps`.
+
+    With `marks`, a boolean for each row of a matrix, `values` are those of the marked rows.
+    """
+    if codec == idl.Codec.RAW and marks is None:
         chunks = [buffers.bytes_of(values)]
     else:
-        writer = SectionWriter()
-        (TopK(steps) if codec == idl.Codec.TOPK else CODECS[codec]).write(values.ravel(), writer)
+        writer, codec = SectionWriter(), idl.Codec.LOSSLESS if codec == idl.Codec.RAW else codec
+        if marks is not None:
+            writer.compressed(np.packbits(marks))
+        if values.size:
+            (TopK(steps) if codec == idl.Codec.TOPK else CODECS[codec]).write(values.ravel(), writer)
         chunks = writer.seal()
-    return Encoded(idl.Section(tensor=position, size=sum(map(len, chunks)), codec=codec), chunks)
+    size, by_rows = sum(map(len, chunks)), marks is not None or None
+    return Encoded(idl.Section(tensor=position, size=size, codec=codec, by_rows=by_rows), chunks)
 
 
-def read_into(out: Array, codec: int, data: Array) -> None:
-    reader = SectionReader(data)
-    CODECS[codec].read(reader, out.reshape(-1))
+def read_into(out: Array, section: idl.Section, data: Array) -> None:
+    reader, codec = SectionReader(data), CODECS[section.codec]
+    if not section.by_rows:
+        codec.read(reader, out.reshape(-1))
+    elif len(ids := np.flatnonzero(np.unpackbits(reader.compressed(math.ceil(len(out) / 8)), count=len(out)))):
+        codec.read(reader, (rows := out[ids]).reshape(-1))
+        out[ids] = rows
     reader.finish()
+
+
+def sent_by_rows(sections: Sequence[idl.Section]) -> set[int]:
+    return {section.tensor for section in sections if section.by_rows}
 
 
 def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[idl.Piece]]:
@@ -101,10 +116,10 @@ def decode(
             continue
         if position not in arrays:
             arrays[position] = space[position]
-            if section.codec in ADDITIVE:
+            if section.codec in ADDITIVE or section.by_rows:
                 arrays[position][...] = 0 if base is None else base[position]
         with _naming(tensor):
-            read_into(arrays[position], section.codec, content)
+            read_into(arrays[position], section, content)
     return arrays
 
 
@@ -117,7 +132,7 @@ def decode_lazily(
     quantised = {}
     for section in sections:
         tensor, content, data = layout[section.tensor], data[: section.size], data[section.size :]
-        if section.codec not in LOW_BIT:
+        if section.codec not in LOW_BIT or section.by_rows:
             arrays |= decode(layout, [section], content)
             continue
         with _naming(tensor):
@@ -144,6 +159,8 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
         seen.add(section.tensor)
         if section.codec in LOSSY and not tensor.tolerates_loss:
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}, which no lossy codec may carry")
+        if section.by_rows and (len(tensor.shape) != 2 or section.codec == idl.Codec.RAW):
+            raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}; only a compressed matrix travels by rows")
         if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):
             raise PSError(
                 f"tensor {tensor.name!r} has {section.size:,} bytes, "

@@ -5,10 +5,14 @@ import pkgutil
 import sys
 from pathlib import Path
 
-import keras
+if sys.argv[1].startswith("torch "):
+    from tests.pytorch.scripts import seed
+    from tests.pytorch.scripts.all import SCRIPTS
+else:
+    from keras.utils import set_random_seed as seed
 
-from tests.differential.scripts.all import SCRIPTS
+    from tests.differential.scripts.all import SCRIPTS
 
-keras.utils.set_random_seed(0)
-run = SCRIPTS[sys.argv[1]].run if sys.argv[1] in SCRIPTS else pkgutil.resolve_name(sys.argv[1])
-Path(".figures").write_bytes(pickle.dumps(run()))
+seed(0)
+name = sys.argv[1].removeprefix("torch ")
+Path(".figures").write_bytes(pickle.dumps((SCRIPTS[name].run if name in SCRIPTS else pkgutil.resolve_name(name))()))

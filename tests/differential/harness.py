@@ -18,10 +18,10 @@ from psserver.config import addresses
 
 _ENTRY = str(Path(__file__).with_name("entry.py"))
 _PATIENCE_SECONDS = 120
+_DEVICE = "auto" if os.environ.get("TEST_DEVICE") == "cuda" else "cpu"
 _STEP_SECONDS = (0.001, 0.002, 0.004)  # that each copy's machine is slower by
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.differential.preload"])
 
 
 class Failed(AssertionError):
@@ -31,6 +31,7 @@ class Failed(AssertionError):
 def _enter(folder, name):
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # as in a script, for a loader's processes
     with (folder.parent / f"{name}.log").open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
@@ -81,7 +82,9 @@ def _copy(folder, flags, index, start, steps, halt):
 
 
 @contextlib.contextmanager
-def _processes(*calls):
+def _processes(script, *calls):
+    preload = "tests.pytorch.preload" if script.startswith("torch ") else "tests.differential.preload"
+    _context.set_forkserver_preload([preload])
     os.environ["PYTHONHASHSEED"] = "0"  # or a copy would start itself again, outside the fork
     started = [_context.Process(target=target, args=arguments) for target, *arguments in calls]
     try:
@@ -113,7 +116,7 @@ def _figures(folder):
 
 
 def plain(script, folder):
-    with _processes((_plain, folder / "plain", script)) as processes:
+    with _processes(script, (_plain, folder / "plain", script)) as processes:
         _await(folder, processes)
     return _figures(folder / "plain")
 
@@ -125,10 +128,17 @@ def copies(script, folder, count, *, killed_in=None, flags=(), ps_flags=()):
     """
     spec = f"--cluster-spec={addresses.free_address('127.0.0.1')}"
     ps = [spec, "--model=none", f"--workers={count}", f"--out={folder / 'out'}", *ps_flags]
-    flags = [spec, f"--argument={script}", f"--launch={time.monotonic_ns()}", "--device=cpu", *flags]
+    flags = [
+        spec,
+        f"--argument={script}",
+        f"--launch={time.monotonic_ns()}",
+        f"--device={_DEVICE}",
+        f"--copies={count}",
+        *flags,
+    ]
     start, steps, (ours, theirs) = _context.Barrier(count), _context.Array("i", count), _context.Pipe()
     halt = None if killed_in is None else (killed_in, theirs)
     calls = [(_copy, folder / f"copy-{index}", flags, index, start, steps, halt) for index in range(count)]
-    with _processes((_ps, folder / "ps", ps), *calls) as (_, *running):
+    with _processes(script, (_ps, folder / "ps", ps), *calls) as (_, *running):
         _await(folder, running, halt and ours)
     return None if halt else ([_figures(folder / f"copy-{index}") for index in range(count)], list(steps))

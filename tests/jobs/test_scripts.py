@@ -87,8 +87,8 @@ def test_copies_with_other_data_or_words_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_one_worker_ends_where_fit_does(tmp_path, backend):
+def test_one_worker_ends_where_fit_does(tmp_path):
+    backend = "torch"  # the differential core has this for the others
     environment = os.environ | {"BACKEND": backend}
     result = run("psctl", "run", "--workers=1", SCRIPTS / "against_fit.py", cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr

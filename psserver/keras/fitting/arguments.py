@@ -16,7 +16,8 @@ from psserver.keras.fitting.feeds import batch_size_of
 
 
 class Arguments:
-    def __init__(self, model: Any, given: dict[str, Any]) -> None:
+    def __init__(self, model: Any, given: dict[str, Any], owners: int) -> None:
+        """`owners` is the number of copies if each has its own data, and otherwise 0."""
         model._assert_compile_called("fit")
         _refuse_other_loops(model)
         self._model, self._given, self.first_epoch, self.epochs = model, given, given["initial_epoch"], given["epochs"]
@@ -32,6 +33,9 @@ class Arguments:
             raise InputError("fit was given no data to train on")
         self.batches: int | None = options["steps_per_epoch"] or self.source.batches  # in an epoch
         self.params = {"verbose": given["verbose"], "epochs": self.epochs, "steps": steps or self.batches}
+        self._owners, self.own_batches = owners, 0
+        if owners:  # the ps adds up the copies' batches
+            self.own_batches, self.batches, self.params["steps"] = self.batches or self.source.count(), None, None
         own = given["callbacks"]
         own = own.callbacks if isinstance(own, keras.callbacks.CallbackList) else own
         self.callbacks: list[Any] = keras.tree.flatten(own) if own else []
@@ -53,6 +57,7 @@ class Arguments:
             first_epoch=first_epoch,
             epochs=self.epochs,
             batches=batches or 0,
+            owners=self._owners,
             batch_size=(source.samples or 0) / (batches or 1) if is_whole else batch_size_of(source.sample),
             sample_shape=None if None in shape else shape,  # type: ignore[arg-type]
         )
@@ -73,11 +78,22 @@ class Arguments:
         history.set_params(self.params)
         return history
 
-    def validate(self, epoch: int, callbacks: Any) -> dict[str, Any]:
-        """Scores the model, if that is due after this epoch."""
+    def validates(self, epoch: int) -> bool:
+        return self.held_out is not None and bool(self._model._should_eval(epoch, self._given["validation_freq"]))
+
+    def held_out_source(self) -> sources.Source | None:
+        """Opens the validation data, if all of its batches are scored and each can be found by its position."""
+        data, given = keras.utils.unpack_x_y_sample_weight(self.held_out), self._given
+        if self._owners or given["validation_steps"] or keras.config.max_steps_per_epoch() or sources.may_move(data[0]):
+            return None
+        options = {"shuffle": False, "class_weight": None, "steps_per_epoch": None}
+        size = given["validation_batch_size"] or given["batch_size"]
+        source = sources.source_of(self._model, data, options | {"batch_size": size})
+        return source if source.batches and not source.has_state and source.sketch and all(source.sketch) else None
+
+    def evaluate(self, callbacks: Any) -> dict[str, Any]:
+        """Scores the model on this machine alone."""
         model, given = self._model, self._given
-        if self.held_out is None or not model._should_eval(epoch, given["validation_freq"]):
-            return {}
         x, y, weights = keras.utils.unpack_x_y_sample_weight(self.held_out)
         size, steps = given["validation_batch_size"] or given["batch_size"], given["validation_steps"]
         data = {"x": x, "y": y, "sample_weight": weights, "batch_size": size}

@@ -10,14 +10,14 @@ import numpy as np
 from keras.src.backend.common import global_state
 
 import idl
-from psserver.client import signature
+from psserver.client import randomness
 from psserver.client.epochs import EpochDriver
 from psserver.client.fits import ScriptWorker
+from psserver.client.randomness import Generators
 from psserver.client.signature import Verdict
 from psserver.client.slots import attach
-from psserver.config import script
 from psserver.errors import InputError, PSError
-from psserver.keras import randomness, roles
+from psserver.keras import roles
 from psserver.keras.fitting import files, identity
 from psserver.keras.fitting.arguments import Arguments
 from psserver.keras.fitting.changes import Changes
@@ -29,7 +29,7 @@ from psserver.keras.fitting.numbers import Number
 from psserver.keras.fitting.state import State
 from psserver.keras.fitting.tallies import Tally
 from psserver.keras.fitting.trainer import Trainer
-from psserver.keras.randomness import Generators
+from psserver.keras.fitting.validation import Validation
 from psserver.store.attachments import OPTIMIZER
 from psserver.tensors.layout import Array, Layout
 
@@ -39,8 +39,8 @@ log = logging.getLogger(__name__)
 class Call:
     def __init__(self, worker: ScriptWorker, model: Any, given: dict[str, Any]) -> None:
         """`given` has every argument of `model.fit`."""
-        self._worker, self._model, self._placed, self._began_at = worker, model, script.placement(), time.time()
-        self._arguments = arguments = Arguments(model, given)
+        self._worker, self._model, self._placed, self._began_at = worker, model, worker.placed, time.time()
+        self._arguments = arguments = Arguments(model, given, worker.owners() if given["own_data"] else 0)
         self._source, model.stop_training, workers = arguments.source, False, worker.job.workers
         if workers > 1:
             arguments.refuse_sharing()
@@ -50,15 +50,19 @@ class Call:
         if not any(map(is_users, arguments.callbacks)):
             trainer.refresh(0, has_changes=False)  # now, while the other copies trace theirs
         self._changes = Changes(model, [given[name] for name in ("x", "y", "sample_weight")], arguments.callbacks)
+        self._changes.has_own_data = given["own_data"]
         self._signature = identity.signature(
             model, given, self._source, arguments.held_out, self._changes, trainer.replica.weights
         )
         self._first_counts = trainer.replica.state.counts()
         self._chief: Chief | None = None
         self._loop = Loop(worker, trainer, self._changes, arguments)
+        self._files = files.ModelFiles(worker, model)
+        self._validation = Validation(worker, trainer, arguments, self._changes)
+        self._own = worker.own_data(arguments.own_batches, self._source.sketch) if given["own_data"] else None
         self._feed: Feed | None = None
         self._driver: EpochDriver | None = None
-        self._is_compared = self._has_own_seeds = self._has_ended = self._has_template = False
+        self._is_compared = self._has_own_seeds = self._has_ended = self._has_remote = False
         self._slots_serial, self._last_epoch = "", -1
         self._decision: idl.Decision  # the first, until the ps has it
         self._layout: Layout  # the driver's
@@ -86,13 +90,12 @@ class Call:
             self._trainer.replica.state.remember()
             if self._feed is not None:
                 self._feed.close()
+            self._validation.close()
             vars(self._model).pop("_eval_epoch_iterator", None)
 
     def _is_over(self, status: idl.FitStatus) -> bool:
-        if status.signature is not None and status.is_checked and not self._is_compared:
-            by_hand = self._worker.role == idl.WorkerRole.EITHER and status.phase == idl.Phase.OVER
-            signature.check_copy(self._signature, status.signature, self._worker.call.index, takes_result=by_hand)
-            self._is_compared = True
+        self._is_compared = self._is_compared or self._worker.check_copy(self._signature, status)
+        self._has_remote = status.has_remote
         return status.phase == idl.Phase.OVER and self._is_compared
 
     def _take_part(self, status: idl.FitStatus) -> None:
@@ -109,12 +112,14 @@ class Call:
 
     # The chief
 
-    def _as_chief(self, status: idl.FitStatus) -> Chief:
+    def _as_chief(self) -> Chief:
         if self._chief is None:
             arguments, callbacks = self._arguments, self._arguments.callback_list()
             hooks = self._loop.use_callbacks(callbacks)
-            self._chief = Chief(self._trainer, self._changes, callbacks, hooks, arguments.validate, arguments.epochs)
-        self._chief.is_shared = max(status.copies, self._worker.job.workers) > 1
+            self._chief = Chief(
+                self._trainer, self._changes, callbacks, hooks, self._validation.score, arguments.epochs
+            )
+        self._chief.is_shared = self._worker.is_shared
         return self._chief
 
     def _settle_job(self, status: idl.FitStatus) -> None:
@@ -124,7 +129,7 @@ class Call:
             worker.adopt(self._signature, self._arguments.config(self._arguments.first_epoch))
         elif verdict is Verdict.EXTEND:
             state = self._load_result()
-            chief = self._as_chief(status)
+            chief = self._as_chief()
             decision = chief.extend(state, worker.result_attachment)
             for stopper in (each for each in chief.stoppers if each.restore_best_weights):
                 stopper.best_weights, decision.keep = self._model.get_weights(), True
@@ -132,15 +137,10 @@ class Call:
         elif self._chief is not None and self._chief.epoch is not None and not self._loop.has_trained:
             self._decide(self._decision, None)  # the ps has started again, before it had the call
         else:
-            chief, states = self._as_chief(status), Generators().states()
+            chief = self._as_chief()
             # Alone and seeded, it gives `model.fit`'s weights to rounding.
             is_seeded = self._placed or global_state.get_global_attribute("global_random_seed") is not None
-            seed = randomness.derive(
-                states["python"],
-                states["numpy"][1].tobytes(),
-                states["numpy"][2],
-                np.asarray(states.get("torch", 0)).tobytes(),
-            )
+            seed = randomness.seed_from_states()
             self._has_own_seeds = True
             self._decision = chief.begin(
                 self._arguments.first_epoch, seed, is_alone=bool(is_seeded) and not chief.is_shared
@@ -149,31 +149,26 @@ class Call:
         self._is_compared = True
 
     def _judge(self, status: idl.FitStatus) -> Verdict:
-        own, stored, is_over = self._signature, status.signature or {}, status.phase == idl.Phase.OVER
-        if self._is_compared:
-            return Verdict.ADOPT
-        if self._worker.role == idl.WorkerRole.EITHER or self._placed is None:
-            return signature.judge_by_hand(own, stored, is_over=is_over)
-        flag, can_extend = self._placed.on_edit, False
-        if flag == "resume" and is_over and own["epochs"] != stored["epochs"]:
+        def can_extend() -> bool:
             state = State.decode(self._worker.result(self._trainer.replica.weights.read())[0])
-            can_extend = bool(state.epochs) and not state.was_stopped and state.epochs[-1] + 1 < self._arguments.epochs
-        where = f"call {self._worker.call.index + 1} of fit in {self._worker.job.out}"
-        return signature.judge(own, stored, where, flag, was_finished=status.was_finished, can_extend=can_extend)
+            return bool(state.epochs) and not state.was_stopped and state.epochs[-1] + 1 < self._arguments.epochs
+
+        return Verdict.ADOPT if self._is_compared else self._worker.judge(self._signature, status, can_extend)
 
     def _end_epoch(self, status: idl.FitStatus) -> None:
         epoch, first = status.epoch - 1, State.decode(status.state).first_epoch if status.state else status.epoch
         if epoch < first:  # format 2 may have a call that has opened no epoch
-            self._decide(self._as_chief(status).begin(first, 0, is_alone=False), None, continues=True)
+            self._decide(self._as_chief().begin(first, 0, is_alone=False), None, continues=True)
             return
-        state, driver, chief = self._enter_epoch(status, epoch), self._driver, self._as_chief(status)
+        state, driver, chief = self._enter_epoch(status, epoch), self._driver, self._as_chief()
         assert driver is not None and self._feed is not None
         if driver.is_new:
             driver.slots.load()
             driver.is_new = False
         if not self._has_own_seeds:
             self._reseed(state, status)
-        driver.load(merged := driver.merged_weights())
+        driver.load(merged := driver.merged_weights(exactly=status.epoch >= self._arguments.epochs))
+        self._validation.is_shared = state.shares_validation and self._validation.prepare(state.seed)
         self._feed.finish(epoch - state.first_epoch, is_last=status.epoch >= self._arguments.epochs)
         tallies = [Tally.decode(bytes(record), self._model) for record in status.tallies or ()]
         decision = chief.end_epoch(epoch, tallies, status.batches, self._arguments.batches or 0)
@@ -187,7 +182,11 @@ class Call:
         state, attachments = chief.state, self._changes.attachments()
         if merged is None and continues and not state.slots_serial:
             state.slots_serial = "new run"
-        if decision.ends and self._arguments.callbacks and not (self._placed and self._placed.is_local):
+        if (
+            decision.ends
+            and self._arguments.callbacks
+            and (self._has_remote or not (self._placed and self._placed.is_local))
+        ):
             state.files, written = files.written_since(self._began_at, self._places())
             attachments |= written
         worker.attach(attachments)
@@ -200,9 +199,10 @@ class Call:
         elif driver is not None and driver.slots.is_due() and replica.state.own_counts().any():
             driver.slots.pack()()
         state.generators = self._generators().states()
+        state.shares_validation = chief.is_shared and not decision.ends and self._validation.can_share(decision.epoch)
         decision.state, decision.diverged = state.encode(), state.diverged
         if decision.ends:
-            files.store_model(worker, self._model, is_result=True)
+            self._files.before_end()
             worker.report()
         if merged is None:
             weights = [
@@ -214,12 +214,10 @@ class Call:
             self._driver = None
         else:
             if not state.diverged and driver is not None:
-                driver.publish(merged)
+                driver.publish(merged, with_view=decision.ends and decision.epoch < self._arguments.epochs)
             worker.decide(decision)
         self._has_ended = decision.ends
-        if not self._has_template:
-            self._has_template = True
-            files.store_model(worker, self._model, is_result=False)
+        self._files.after_decision()
 
     def _places(self) -> list[Path]:
         own = self._changes.reached(self._changes.roots.keys() - {"model", "data"})
@@ -235,7 +233,8 @@ class Call:
     def _feed_of(self, state: State) -> Feed:
         if self._feed is None:
             source, restore = self._source, self._changes.keep_data() if self._source.has_state else None
-            self._feed = Feed(source, lambda: source.stream(state.seed, is_alone=state.is_alone), restore)
+            seed = state.seed if self._own is None else randomness.derive(state.seed, self._own.owner)
+            self._feed = Feed(source, lambda: source.stream(seed, is_alone=state.is_alone), restore)
             if state.is_alone and self._peeks and source.can_peek:
                 self._feed.peek()
         return self._feed
@@ -247,7 +246,7 @@ class Call:
         if not status.is_chief:
             self._arguments.refuse_sharing()
         self._feed_of(state).reach(epoch - state.first_epoch)
-        if status.is_chief and (chief := self._as_chief(status)).epoch != epoch:
+        if status.is_chief and (chief := self._as_chief()).epoch != epoch:
             chief.resume(state, epoch, worker.attachment)
             if not self._has_own_seeds:
                 self._generators().restore(state.generators)
@@ -274,6 +273,7 @@ class Call:
                 raise InputError(f"the job in {worker.job.out} has weights of other shapes; use --restart")
             worker.session.expect(layout)
             self._driver, self._layout = EpochDriver(worker, trainer.replica, trainer), layout
+            self._driver.own = self._own
             self._driver.is_new = not (self._loop.has_trained or self._has_own_seeds)
         if status.phase == idl.Phase.OPEN:
             trainer.replica.state.anchor(state.counts or (), state.steps)
@@ -297,7 +297,12 @@ class Call:
         (feed := self._feed_of(state)).open(status.epoch - state.first_epoch)
         if not self._has_own_seeds:
             self._reseed(state, status)
+        helps = self._chief is None and state.shares_validation and self._validation.prepare(state.seed)
         self._loop.train(self._driver, feed, status.epoch, state, self._chief)
+        if helps:
+            self._driver.load(self._driver.merged_weights(exactly=status.epoch + 1 >= self._arguments.epochs))
+            roles.apply_constraints(self._model)
+            self._validation.help(status.epoch)
 
     def _load_result(self) -> State:
         replica = self._trainer.replica

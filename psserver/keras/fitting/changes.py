@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from psserver.client import randomness
+from psserver.client.values import Unsendable
 from psserver.errors import InputError
-from psserver.keras import randomness
 from psserver.keras.fitting import graph
 from psserver.keras.fitting.graph import Path
-from psserver.keras.fitting.values import Decoder, Encoder, Unsendable
+from psserver.keras.fitting.values import Decoder, Encoder
 from psserver.keras.fitting.watch import VALUE, Change, Watch
 from psserver.limits import MIB
 from psserver.tensors.layout import Array
@@ -58,6 +59,7 @@ class Changes:
         self.roots = {"model": model, "data": SimpleNamespace(**parts), **keyed(callbacks)}
         self._objects = dict(graph.walk(self.roots))  # as the call began
         self._paths = {id(owner): path for path, owner in self._objects.items()}
+        self.has_own_data = False
         self._entries: dict[Path, Entry] = {}
         self._attachments: dict[str, Array] = {}
         self._first = {
@@ -103,6 +105,8 @@ class Changes:
                 continue  # the ps keeps the one, and compiling makes the other
             encoder = Encoder(self._paths, attaches=attaches)
             try:
+                if self.has_own_data and path[0] == "data" and not isinstance(value, graph.SCALARS):
+                    raise Unsendable("a part of this copy's own data")
                 encoded = encoder.whole(_to_send(path, value))
             except (Unsendable, RecursionError) as error:
                 if must_send and self._is_needed(path, is_new=is_new):
@@ -132,6 +136,10 @@ class Changes:
 
     def serials(self) -> set[str]:
         return {entry.serial for entry in self._entries.values()}
+
+    def serials_of_model(self) -> set[str]:
+        """Picks those of the changes that a score could depend on."""
+        return {entry.serial for path, entry in self._entries.items() if path[0] == "model"}
 
     def entries(self) -> list[Any]:
         return [[path, *entry] for path, entry in self._entries.items()]

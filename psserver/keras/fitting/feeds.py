@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import keras
-import numpy as np
 
 import idl
 from psserver.config import script
@@ -29,6 +28,7 @@ class Feed:
         """`restore` puts the data set back as the call found it, if that can be done."""
         self._source, self._make, self._restore, self._stream = source, make, restore, make()
         self._pool = ThreadPoolExecutor(source.threads or 1, "psserver-feed")
+        self._reader = ThreadPoolExecutor(1, "psserver-stream")
         self._coming: dict[int, Future[Any]] = {}
         self._finished = -1
 
@@ -75,26 +75,25 @@ class Feed:
             self._rewind()
             self.open(epoch)
         if not self._source.threads:
-            return self._stream.at(position)
+            return self._source.read(self._stream, position, upcoming)
         for each in (position, *itertools.islice(upcoming, _AHEAD * self._source.threads)):
             if each not in self._coming and (each == position or not self._stream.has_dropped(each)):
                 self._coming[each] = self._submit(each)
         return self._coming.pop(position).result()
 
     def _submit(self, position: int) -> "Future[Any]":
-        if (load := self._source.load) is None:
-            return self._pool.submit(self._stream.at, position)
-        index = self._stream.at(position)
-        return self._pool.submit(lambda: None if index is None else load(_as_numpy(keras.tree.flatten(index)[0])))
+        read, load = self._reader.submit(self._stream.at, position), self._source.load
+        if load is None:
+            return read
+        return self._pool.submit(lambda: None if (key := read.result()) is None else load(key))
 
     def _settle(self) -> None:
         wait([future for future in self._coming.values() if not future.cancel()])
         self._coming.clear()
+        self._reader.submit(bool).result()
+        self._source.end_pass()
 
     def close(self) -> None:
         self._settle()
         self._pool.shutdown()
-
-
-def _as_numpy(index: Any) -> Any:
-    return index if isinstance(index, np.ndarray) else keras.ops.convert_to_numpy(index)
+        self._reader.shutdown()

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+import idl
 from psserver.client.fits import ScriptWorker
 from psserver.config import usercode
 from psserver.keras.fitting import graph
@@ -24,21 +25,47 @@ from psserver.tensors.layout import Array
 log = logging.getLogger(__name__)
 
 _MOST_BYTES, _MOST_FILES = 2048 * MIB, 1000
+_CHEAP, _LONGEST_DEFERRAL = 20, 2.0  # times the saving, for a call that is not short; seconds
 _LOOKED_AT = 200_000  # files under one folder
 _CLOCK_SLACK = 0.05  # seconds by which a file's time may lag the clock
 _NOT_SENT = re.compile(r"events\.out\.tfevents\..*|.*\.pyc")
 
 
-def store_model(worker: ScriptWorker, model: Any, *, is_result: bool) -> None:
-    with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
-                model.save(path := Path(folder, "model.keras"))
-        except Exception as error:  # whatever the user's layers raise
-            if not is_result:
-                log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))
+class ModelFiles:
+    """Gives the ps a call's model: as a template for its weights, and as the result. A short call saves it once."""
+
+    _is_short = False  # the last call in this process was
+
+    def __init__(self, worker: ScriptWorker, model: Any) -> None:
+        self._worker, self._model, self._began = worker, model, time.monotonic()
+        self._has_template = self._has_deferred = False
+
+    def before_end(self) -> None:
+        began = time.monotonic()
+        self._store(idl.ModelFile.KERAS, *[idl.ModelFile.TEMPLATE] * self._has_deferred)
+        ModelFiles._is_short = began - self._began < _CHEAP * (time.monotonic() - began)
+
+    def after_decision(self) -> None:
+        if self._has_template:
             return
-        worker.store_model(path.read_bytes(), is_result=is_result)
+        if ModelFiles._is_short and time.monotonic() - self._began < _LONGEST_DEFERRAL:
+            self._has_deferred = True
+        else:
+            self._store(idl.ModelFile.TEMPLATE)
+
+    def _store(self, *kinds: int) -> None:
+        self._has_template |= idl.ModelFile.TEMPLATE in kinds
+        self._has_deferred &= not self._has_template
+        with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
+            try:
+                with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
+                    self._model.save(path := Path(folder, "model.keras"))
+            except Exception as error:  # whatever the user's layers raise
+                if idl.ModelFile.TEMPLATE in kinds:
+                    log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))
+                return
+            for kind in kinds:
+                self._worker.store_model(path, kind)
 
 
 def named_places(reached: Iterable[tuple[graph.Path, object]]) -> list[Path]:

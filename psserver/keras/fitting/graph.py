@@ -16,8 +16,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from psserver.client import randomness
 from psserver.config.usercode import is_own_file
-from psserver.keras import randomness
 from psserver.keras.variables import is_foreign
 
 Key = str | int

@@ -23,8 +23,12 @@ def is_users(callback: Any) -> bool:
 
 
 def has_batch_hook(callback: Any) -> bool:
-    """Says whether the user's own code runs at a batch."""
-    hooks = (getattr(callback, name) for name in _HOOKS)
+    return has_own(callback, _HOOKS)
+
+
+def has_own(callback: Any, names: Sequence[str]) -> bool:
+    """Says whether the user's own code runs in one of these hooks."""
+    hooks = (getattr(callback, name) for name in names)
     return any(not (getattr(hook, "__module__", None) or "").startswith("keras.") for hook in hooks)
 
 

@@ -1,17 +1,13 @@
 """A call's signature, which tells it from another copy's and from that of an edited script."""
 
-import json
-import sys
 import types
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import keras
-import xxhash
 
-from psserver.config import script
+from psserver.client.signature import made_of
 from psserver.config.usercode import is_own_file
 from psserver.keras import definition, optimizers, roles
 from psserver.keras.fitting import graph
@@ -33,24 +29,25 @@ _trained = weakref.WeakValueDictionary[int, Any]()
 def signature(
     model: Any, given: dict[str, Any], source: Source, held_out: Any, changes: Changes, weights: Weights
 ) -> dict[str, str]:
+    own_data = given["own_data"]
     digests = [buffers.digest(weights.view(position)) for position in range(len(weights.variables))]
     parts = {
         "model": (definition.signature(model), [tensor.describe() for tensor in roles.layout_of(model, model.weights)]),
         "shapes": [tuple(variable.shape) for variable in weights.variables],
         "vocabularies": roles.vocabularies(model),
         "optimizer": [(type(each).__name__, _without_names(_config(each))) for each in optimizers.leaves_of(model)],
-        "options": [given[name] for name in _OPTIONS] + [source.batches],
+        "options": [given["batch_size"]] if own_data else [given[name] for name in _OPTIONS] + [source.batches],
+        "own_data": own_data,
         "epochs": (given["initial_epoch"], given["epochs"]),
         "backend": keras.backend.backend(),
-        "script": _code(),
         "settings": _settings(changes.reached(["model"])),
         "callbacks": _settings(changes.reached(changes.roots.keys() - {"model", "data"}), with_text=False),
         "first weights": digests,
         "pretrained weights": _pretrained(model, dict(zip(map(id, weights.variables), digests, strict=True))),
     }
-    sketches = {"training data": source.sketch, "validation data": sketch_of_held_out(held_out)}
-    digested = {name: xxhash.xxh3_64_hexdigest(json.dumps(part, default=repr).encode()) for name, part in parts.items()}
-    return digested | {name: json.dumps(sketch) for name, sketch in sketches.items()}
+    if own_data:  # only the chief's is kept, to tell an edit by
+        return made_of(parts, {"data": [*source.sketch, *sketch_of_held_out(held_out)]})
+    return made_of(parts, {"training data": source.sketch, "validation data": sketch_of_held_out(held_out)})
 
 
 def _config(optimizer: Any) -> Any:
@@ -65,16 +62,6 @@ def _without_names(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {key: _without_names(value) for key, value in config.items() if key not in ("name", "shared_object_id")}
-
-
-def _code() -> list[object]:
-    """Digests the script, its arguments and seed, and the modules of the user's own that it has imported."""
-    if (placed := script.placement()) is None:  # a notebook has no file, so only what the call reaches counts
-        return []
-    modules = (module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType))
-    files = (vars(module).get("__file__", "") for module in modules)
-    paths = {Path(name) for name in files if name and is_own_file(name) and Path(name).is_file()}
-    return [sys.argv[1:], placed.seed, sorted(xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths)]
 
 
 def _settings(reached: Iterable[tuple[graph.Path, Any]], *, with_text: bool = True) -> list[object]:

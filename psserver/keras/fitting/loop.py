@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from typing import Any
 
 from psserver.client.epochs import EpochDriver
@@ -15,11 +16,15 @@ from psserver.keras.fitting.hooks import BatchHooks
 from psserver.keras.fitting.state import State
 from psserver.keras.fitting.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
+_SLOW_STREAM, _NOTICEABLE_SECONDS = 0.2, 1.0
+
 
 class Loop:
     def __init__(self, worker: ScriptWorker, trainer: Trainer, changes: Changes, arguments: Arguments) -> None:
         self._worker, self._trainer, self._changes, self._arguments = worker, trainer, changes, arguments
-        self._model, self.has_trained = trainer.model, False
+        self._model, self.has_trained, self._has_named_stream = trainer.model, False, False
         self.use_callbacks(None)
 
     def use_callbacks(self, callbacks: Any | None) -> BatchHooks:
@@ -44,13 +49,14 @@ class Loop:
         """Trains until the epoch has no batch left to merge."""
         hooks, trainer, stopwatch, is_cut = self.hooks, self._trainer, self._worker.session.stopwatch, False
         steering = chief.steering if chief is not None else lambda shared: contextlib.nullcontext()
-        for position, _, progress, workers in driver.of_epoch(epoch):
+        for index, _, progress, workers in driver.of_epoch(epoch):
+            position = index if driver.own is None else progress  # among the batches of all copies
             if chief is None and driver.steering is not None:
                 self._follow(json.loads(driver.steering), state)
                 driver.steering = None
             is_stopped, shared = self._model.stop_training and position > 0, workers > 1
             with stopwatch.measure("data"):
-                batch = None if is_stopped else feed.batch(position, driver.upcoming())
+                batch = None if is_stopped else feed.batch(index, driver.upcoming())
             if batch is None:  # its position is committed all the same, as the lease is whole
                 if not is_cut:
                     self._worker.cut(epoch, 0 if is_stopped else feed.length)
@@ -72,6 +78,20 @@ class Loop:
                 driver.steering = chief.steered()
             if hooks.repeated or (chief is not None and chief.has_batch_hooks):
                 trainer.refresh(state.steps + progress + 1, has_changes=False)
+        if chief is not None and chief.is_shared and driver.own is None:
+            self._name_slow_stream()
+
+    def _name_slow_stream(self) -> None:
+        cause, timings = self._arguments.source.unsplit, self._worker.session.stopwatch.timings()
+        if cause and not self._has_named_stream and {"data", "compute"} <= timings.keys():
+            waited = timings["data"].total / (timings["data"].total + timings["compute"].total)
+            if waited > _SLOW_STREAM and timings["data"].total > _NOTICEABLE_SECONDS:
+                self._has_named_stream = True
+                log.warning(
+                    "warning: steps wait %.0f%% of their time for data, of which every copy reads all, %s",
+                    100 * waited,
+                    cause,
+                )
 
     def _follow(self, news: dict[str, Any], state: State) -> None:
         """Takes over what the chief's batch hooks have done."""

@@ -4,8 +4,9 @@ Arrays and a PyDataset are read by index, so only the indexes stream. Anything e
 """
 
 import itertools
+import random
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,12 @@ from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from psserver.keras import backends, randomness
-from psserver.keras.batches import Batches
-from psserver.keras.fitting import graph, sketch
+from psserver.client import randomness, sketch
+from psserver.client.randomness import Generators
+from psserver.errors import InputError
+from psserver.keras import backends, roles
+from psserver.keras.fitting import graph
 from psserver.keras.fitting.streams import Stream
-from psserver.keras.randomness import Generators
 
 _COMPARED = 2  # batches
 # Since then, Keras shuffles by the epoch's number. Before, only its NumPy iterator agrees in all copies.
@@ -37,6 +39,7 @@ class Source:
     can_peek = True  # its first batch, and still begin with that one
     is_python_pipeline = False  # it reads a Python generator on threads of its own
     has_state = False  # that its own hooks change between epochs
+    unsplit: str | None = None  # why every copy makes every batch
 
     def __init__(self, model: Any, data: tuple[Any, Any, Any], options: dict[str, Any]) -> None:
         """`options` are `fit`'s batch_size, steps_per_epoch, shuffle and class_weight."""
@@ -52,9 +55,23 @@ class Source:
         """Begins to read. A copy that `is_alone` keeps the order that `model.fit` would have."""
         raise NotImplementedError
 
+    def read(self, stream: Stream, position: int, upcoming: Iterable[int]) -> Any:
+        """Gives a batch on the step's own thread, for a source that has no `threads`."""
+        return stream.at(position)
+
+    def end_pass(self) -> None:
+        """Lets go of what has read ahead."""
+
+    def count(self) -> int:
+        """Counts the batches in a pass by reading them, where their number is not known."""
+        if may_move(self._x) or self.is_one_shot:
+            raise InputError("with own_data=True, a generator or an endless set needs steps_per_epoch, this copy's")
+        with self._generators.seeded():
+            return sum(1 for _ in self._x)
+
     def generators(self, of_model: dict[str, Any], *, to_differ: bool = False) -> Generators:
         """Lists all that training draws from, or those that must differ between copies. A stream's are alike in all."""
-        named = randomness.of_process() | of_model | randomness.of_layers(self._model)
+        named = randomness.of_process() | of_model | roles.named_generators(self._model)
         if self.load is not None or not to_differ:
             return Generators(named | self.own_generators)
         alike = randomness.of_python() if self.is_python_pipeline else {}
@@ -75,18 +92,23 @@ class _Arrays(Source):
         columns = array_slicing.convert_to_sliceable(keras.tree.lists_to_tuples(adapter._inputs))
         self.samples, self.batches, self._size = adapter._num_samples, adapter.num_batches, adapter.batch_size
         self.load = lambda rows: keras.tree.map_structure(
-            partial(backends.current().sliced, indices=rows), columns, none_is_leaf=False
+            partial(backends.current().sliced, indices=_as_numpy(rows)), columns, none_is_leaf=False
         )
         self.sketch = sketch.of_columns(columns, adapter._num_samples)
         self.sample = self.load(np.arange(min(self._size, adapter._num_samples))) if self.samples else None
 
     def stream(self, seed: int, *, is_alone: bool) -> Stream:
         indexes = {"x": np.arange(self.samples or 0), "batch_size": self._size, **self._order}
-        if _ORDER_IS_FIXED:
+        if _ORDER_IS_FIXED and is_alone:
             return Stream(backends.current().epoch_iterator(self._model, **indexes), of_indexes=True)
         stream = Stream(EpochIterator(**indexes), of_indexes=True)
         stream.start_each_pass_with(partial(_seeded_start, self._generators, seed))
         return stream
+
+
+def _as_numpy(key: Any) -> Any:
+    index = keras.tree.flatten(key)[0]
+    return index if isinstance(index, np.ndarray) else keras.ops.convert_to_numpy(index)
 
 
 def _seeded_start(generators: Generators, seed: int, own: Callable[[], Any], number: int) -> Iterator[Any]:
@@ -134,12 +156,13 @@ class _Indexed(Source):
         super().__init__(model, data, options)
         adapter, x = data_adapters.get_data_adapter(**self._data, **options), self._x
         self._read: Callable[[Any], Any] = lambda index: adapter._standardize_batch(x[int(index)])
-        self.load, self.batches, self.threads = self._read, adapter.num_batches, max(1, x.workers)
+        self.load, self.batches, self.threads = (
+            lambda index: self._read(_as_numpy(index)),
+            adapter.num_batches,
+            max(1, x.workers),
+        )
         hooks = ("on_epoch_begin", "on_epoch_end")
         self.has_state = any(getattr(type(x), hook) is not getattr(keras.utils.PyDataset, hook) for hook in hooks)
-        if isinstance(x, Batches):  # each copy has its own
-            self.sample = x.sample
-            return
         if type(x).on_epoch_begin is not keras.utils.PyDataset.on_epoch_begin and keras.backend.backend() == "torch":
             with self._generators.seeded():
                 x.on_epoch_begin()  # there, Keras calls it before it reads anything
@@ -147,6 +170,7 @@ class _Indexed(Source):
         self._compare(lambda: [self._read(index) for index in sorted({0, last // 2, last}) if last >= 0])
         if self.sketch and not any(self.sketch):  # it ignores the index, so each copy must read every batch
             self.load, self.threads, self.has_state = None, 0, True
+            self.unsplit = "as __getitem__ gives another batch each time for the same index"
 
     def stream(self, seed: int, *, is_alone: bool) -> Stream:
         indexes = EpochIterator(_Hooked(self._x, partial(self._generators.seeded, seed, "hook")), **self._order)
@@ -163,13 +187,17 @@ class _Pipeline(Source):
         from psserver.keras.fitting import pipelines
 
         super().__init__(model, data, options | {"shuffle": False})  # Keras ignores it for a stream, and warns
-        self.batches, self._reseeded = self._epochs(self._x).data_adapter.num_batches, pipelines.reseeded
+        self.batches = self._epochs(self._x).data_adapter.num_batches
+        self._reseeded: Callable[..., Any] = pipelines.reseeded
         self._first: Stream | None = None
         self._seed: int | None = None
         self.is_python_pipeline = pipelines.has_generator(self._x)
+        self.unsplit = "as it comes from a Python generator"
         remade: Callable[[], Any] = partial(pipelines.reseeded, self._x, to_compare=True)
         if not self.is_python_pipeline and remade() is not None:
             self._compare(lambda: list(self._iterator(remade().take(_COMPARED))))
+            self._split: Any = pipelines.split(self._x)
+            self.unsplit = self._split.cause
             return
         self._first, self.is_one_shot, self.can_peek = Stream(self._epochs(self._x), of_indexes=False), True, False
         if self.is_python_pipeline:
@@ -195,9 +223,66 @@ class _Pipeline(Source):
             self._seed = None if is_alone else seed
             return self._first
         stream = Stream(self._epochs(self._x), of_indexes=False)
-        if not is_alone:
+        if is_alone:
+            return stream
+        if (tail := self._split.tail) is None or self._options["class_weight"]:
             stream.start_each_pass_with(lambda _, number: self._iterator(self._reseeded(self._x, seed, number)))
+        else:
+            stream.start_each_pass_with(lambda _, number: iter(self._reseeded(self._split.head, seed, number)))
+            self.load, self.threads = lambda group: _for_backend(tail(group)), self._split.threads
         return stream
+
+
+def _for_backend(batch: Any) -> Any:
+    """Converts a batch of another framework as Keras's adapters do."""
+    batch = keras.tree.lists_to_tuples(batch)
+    if type(next(iter(sketch.leaves(batch)))).__module__.startswith(keras.backend.backend()):
+        return batch
+    return keras.tree.map_structure(
+        lambda part: np.asarray(getattr(part, "cpu", lambda: part)()) if hasattr(part, "device") else part, batch
+    )
+
+
+class _Loader(Source):
+    """A DataLoader over an indexed set, which is leased through its batch sampler."""
+
+    threads = 0  # it has processes of its own, and on PyTorch a read may draw from the step's generator
+
+    def __init__(self, model: Any, data: tuple[Any, Any, Any], options: dict[str, Any]) -> None:
+        from psserver.torch import loaders
+
+        super().__init__(model, data, options | {"shuffle": False})
+        self._whole, self._loaders = _Iterable(model, data, options), loaders
+        self.batches, self.sample = self._whole.batches, self._whole.sample
+        self.sketch = [*self._whole.sketch, *loaders.sketch_of(self._x)]
+        self._generators = Generators(loaders.generators_of(self._x) | self.own_generators)
+        self._leased: loaders.Leased | None = None
+        self._is_alone = False
+
+    def stream(self, seed: int, *, is_alone: bool) -> Stream:
+        self._is_alone = is_alone
+        if is_alone:
+            return self._whole.stream(seed, is_alone=True)
+
+        def order(_: object, number: int) -> Iterator[Any]:
+            with self._generators.seeded(seed, number):
+                keys = list(self._x.batch_sampler or self._x.sampler)
+            return (types.SimpleNamespace(key=key) for key in keys)
+
+        stream = Stream(EpochIterator(**self._data, **self._options), of_indexes=True)
+        stream.start_each_pass_with(order)
+        return stream
+
+    def read(self, stream: Stream, position: int, upcoming: Iterable[int]) -> Any:
+        if self._is_alone:
+            return stream.at(position)
+        if self._leased is None:
+            keys = lambda position: getattr(stream.at(position), "key", None)  # noqa: E731
+            self._leased = self._loaders.Leased(self._x, keys, random.getrandbits(62))
+        return None if (batch := self._leased.at(position, upcoming)) is self._loaders.END else _for_backend(batch)
+
+    def end_pass(self) -> None:
+        self._leased = None
 
 
 class _Iterable(Source):
@@ -206,7 +291,10 @@ class _Iterable(Source):
     def __init__(self, model: Any, data: tuple[Any, Any, Any], options: dict[str, Any]) -> None:
         super().__init__(model, data, options | {"shuffle": False})
         self.is_one_shot, self.threads = isinstance(self._x, types.GeneratorType), keras.backend.backend() != "torch"
-        self._first = self._epochs()
+        self._first, self.unsplit = (
+            self._epochs(),
+            "as it has no index; a PyDataset or a DataLoader over an indexed set has",
+        )
         self.batches = self._first.data_adapter.num_batches
         if self.is_one_shot:
             drawn = self._first.data_adapter._first_batches
@@ -235,7 +323,21 @@ def source_of(model: Any, data: tuple[Any, Any, Any], options: dict[str, Any]) -
         return _Arrays(model, data, options)
     if isinstance(data[0], keras.utils.PyDataset):
         return _Indexed(model, data, options)
+    if data_adapters.is_torch_dataloader(data[0]):
+        from psserver.torch import loaders
+
+        if loaders.is_indexed(data[0]):
+            return _Loader(model, data, options)
     return (_Pipeline if data_adapters.is_tf_dataset(data[0]) else _Iterable)(model, data, options)
+
+
+def may_move(x: Any) -> bool:
+    """Says whether reading some data could change what is read of it next, or never end."""
+    if data_adapters.is_tf_dataset(x):
+        from psserver.keras.fitting import pipelines
+
+        return pipelines.has_generator(x) or int(x.cardinality()) == -1
+    return isinstance(x, Iterator) or getattr(x, "num_batches", 0) is None
 
 
 def sketch_of_held_out(data: Any) -> list[sketch.Sketch]:

@@ -22,6 +22,7 @@ class State:
     generators: dict[str, Any] = field(default_factory=dict)
     slots_serial: str = ""  # new each time that a callback changes the optimizer's slots
     has_begun_epoch: bool = True  # the changes include those of `on_epoch_begin`
+    shares_validation: bool = False  # after this epoch
     diverged: bool = False
     was_stopped: bool = False  # by a callback
     files: dict[str, Any] = field(default_factory=dict)  # that the callbacks wrote: attachment and time, by path

@@ -1,15 +1,19 @@
 """What each worker's steps have added to the metrics, and how the chief makes one machine's logs of them all."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from psserver.client.epochs import DIVERGED
+from psserver.errors import InputError
 from psserver.keras import variables
+from psserver.keras.fitting import graph
 from psserver.keras.fitting.values import Decoder, Encoder
+from psserver.keras.fitting.watch import Watch
 from psserver.keras.replica import KerasReplica
 from psserver.tensors.layout import Array
 
@@ -72,6 +76,24 @@ def find_rules(replica: KerasReplica, batch: Any, workers: int) -> list[str]:
         )
         found = map(_rule_of, start, once, twice, *map(after, far))
         return [rule if any(each is v for v in suspects) else _SUM for each, rule in zip(own, found, strict=True)]
+
+
+@contextlib.contextmanager
+def refusing_python_state(model: Any) -> Iterator[None]:
+    """Refuses a metric that an eager step changes outside its variables, since only those are added up."""
+    own = [m for metric in model.metrics for m in _with_inner(metric) if graph.own_names(type(m)) is not None]
+    watch = Watch((((each.name,), each) for each in own), (), quick=True)
+    yield
+    if changes := [change for change in watch.changes() if not change.is_new and graph.is_data(change.value)]:
+        raise InputError(
+            f"the metric {changes[0].path[0]} keeps {changes[0].path[-1]} outside its variables, so the copies' "
+            "cannot be added up; make that with add_variable"
+        )
+
+
+def are_exact(rules: Sequence[str]) -> bool:
+    """Says whether the copies' values combine to just what one machine's would be."""
+    return set(rules) <= {_SUM, _MAX, _MIN}
 
 
 def _with_inner(metric: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Trainer:
         self.replica = KerasReplica(model, step, [*_other_variables(model, reached), *counters])
         settings = {id(v) for each in step.optimizers for v in graph.members(each).values() if graph.is_variable(v)}
         self.carried = {id(owner) for owner in reached if graph.is_variable(owner)} - settings  # or each copy's own
-        self._shapes: set[str] = set()
+        self._shapes, self._has_checked_metrics = set[str](), False
         self._steps = self._samples = self._stretch_samples = 0
         self._rules: list[str] | None = None
         self.begin_stretch()
@@ -90,7 +90,12 @@ class Trainer:
         compiled = shapes in self._shapes or len(self._shapes) >= _COMPILED_SHAPES
         if not compiled:
             self._shapes.add(shapes)
-        self.replica.train(batch, step, workers)
+        if self._is_eager and workers > 1 and not self._has_checked_metrics:
+            self._has_checked_metrics = True
+            with tallies.refusing_python_state(self.model):
+                self.replica.train(batch, step, workers)
+        else:
+            self.replica.train(batch, step, workers)
         size, self.workers, self._steps, self._position = batch_size_of(batch), workers, self._steps + 1, position
         self._samples, self._stretch_samples = self._samples + size, self._stretch_samples + size
         return compiled
@@ -122,10 +127,13 @@ class Trainer:
         values, logs = tallies.values_of(self.model), None if logs is None else tallies.plain_logs(logs)
         return samples, Tally(self._stretch_samples, self._position, updates, self._start, values, logs).encode()
 
-    def epoch_logs(self, stretches: Sequence[Tally]) -> dict[str, Any]:
-        if self._rules is None and len(stretches) > 1:
+    def metric_rules(self) -> list[str]:
+        if self._rules is None or len(self._rules) != len(self.model.metrics_variables):
             self._rules = tallies.find_rules(self.replica, self._sample, self.workers)
-        return tallies.epoch_logs(self.model, stretches, self._rules or ())
+        return self._rules
+
+    def epoch_logs(self, stretches: Sequence[Tally]) -> dict[str, Any]:
+        return tallies.epoch_logs(self.model, stretches, self.metric_rules() if len(stretches) > 1 else ())
 
 
 def _has_own_build(model: Any) -> bool:

@@ -18,6 +18,7 @@ from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import Folder
 from psserver.storage.schema import SavedFit, SavedJob
 from psserver.store.ledger import DataPlan
+from psserver.store.own_data import LevelRules
 from psserver.store.rounds import RoundRules
 from psserver.store.rules import Rules
 from psserver.wire import codecs
@@ -92,7 +93,8 @@ def for_script(given: JobFlags, fit: SavedFit, identity: str) -> Prepared:
     job, beginning = dataclasses.replace(given.applied_to(Job()), mode="rounds", codec=codec), fit["beginning"]
     optimizer, shape = settings.choose_optimizer(job, None), beginning["sample_shape"]
     # A retracing of the step at an epoch's last, shorter batch must not be taken for a frozen worker.
-    rounds = RoundRules(codecs.BY_NAME.get(codec), True, fit["first_step"], relieves=False)
+    kind = LevelRules if beginning.get("owners") else RoundRules
+    rounds = kind(codecs.BY_NAME.get(codec), True, fit["first_step"], relieves=False)
     rules = dataclasses.replace(settings.rules(job, optimizer, None), plan=DataPlan(**fit["plan"]), policy=rounds)
     form = None if shape is None else InputSchema(tuple(shape))
     description = Description(

@@ -86,6 +86,9 @@ class Runner:
     def _tick(self) -> StartAgain:
         while not self._role.store.needs_restore:
             self._lifecycle.coordinator.members.expire()
+            if (fit := self._role.store.fit) is not None and (cause := fit.lacking_data()):
+                self._monitor.ending.fail(cause)
+                self._lifecycle.stopping.set()
             self._lifecycle.notify()
             self._monitor.tick()
             gevent.sleep(_TICK_SECONDS)

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import re
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 import gevent
 
@@ -20,7 +21,7 @@ from psserver.server.rpc.pools import Pool
 from psserver.server.shards.sole import Sole
 from psserver.storage import checkpoint
 from psserver.storage.checkpoint import Checkpoint
-from psserver.storage.folder import FINISHED_MARK, MODEL, TEMPLATE, Folder
+from psserver.storage.folder import FINISHED_MARK, MODEL, SAFETENSORS, TEMPLATE, Folder
 from psserver.storage.places import LocalPlace
 from psserver.storage.schema import Header, SavedFit
 from psserver.tensors.layout import Array
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 _RESULT = re.compile(r"fit-(\d+)\.ckpt")
 _KEPT_SECONDS = 5.0
+_MODEL_FILES = {idl.ModelFile.KERAS: MODEL, idl.ModelFile.TEMPLATE: TEMPLATE, idl.ModelFile.SAFETENSORS: SAFETENSORS}
 
 
 class ScriptFiles:
@@ -39,6 +41,7 @@ class ScriptFiles:
         """Copies are `trusted` if they had to show a token."""
         self._folder, self._role, self._trusted = folder, role, trusted
         self._form = form
+        self._model: IO[bytes] | None = None  # that is on its way
         self._recent: dict[int, Checkpoint] = {}
         self._disk, self._live = Pool(1), list[LiveModel["Predictor"]]()
 
@@ -73,7 +76,7 @@ class ScriptFiles:
             names = place.names()
             aside = next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in names)
             for name in names:
-                if name in (MODEL, TEMPLATE, FINISHED_MARK, self._folder.newest()) or _RESULT.fullmatch(name):
+                if name in (*_MODEL_FILES.values(), FINISHED_MARK, self._folder.newest()) or _RESULT.fullmatch(name):
                     with place.reading(name) as source, place.replacing(f"{aside}/{name}") as target:
                         _link_or_copy(source, target)
             if isinstance(place, LocalPlace) and tensorboard.FOLDER in names and not first:
@@ -88,18 +91,29 @@ class ScriptFiles:
         def remove() -> None:
             for name in self._folder.place.names():
                 is_later = (match := _RESULT.fullmatch(name)) and int(match[1]) > index + 1
-                if is_later or name in (TEMPLATE, FINISHED_MARK) or (name == MODEL and is_replaced):
+                if is_later or name in (TEMPLATE, FINISHED_MARK) or (name in (MODEL, SAFETENSORS) and is_replaced):
                     self._folder.place.remove(name)
 
         with contextlib.suppress(PSError):  # the run has been replaced already
             self._on_disk(remove)
 
-    def write_model(self, data: Array, *, is_result: bool) -> None:
-        def write() -> None:
-            with self._folder.place.replacing(MODEL if is_result else TEMPLATE) as path:
-                path.write_bytes(data.data)
+    def write_model(self, part: Array, kind: int, offset: int, *, is_last: bool) -> bool:
+        """Adds to a model's file, which takes its place once it is whole. Returns whether the part was the next."""
 
-        self._on_disk(write)
+        def write() -> bool:
+            if not offset:
+                self._model = tempfile.TemporaryFile()  # noqa: SIM115
+            if self._model is None or self._model.tell() != offset:
+                return False
+            self._model.write(part.data)
+            if is_last:
+                with self._model, self._folder.place.replacing(_MODEL_FILES[kind]) as path, path.open("wb") as file:
+                    whole, self._model = self._model, None
+                    whole.seek(0)
+                    shutil.copyfileobj(whole, file)
+            return True
+
+        return self._on_disk(write)
 
     def _on_disk(self, work: Callable[[], T]) -> T:
         """Works off the hub. After a failure the chief tries again, so a full disk is waited out."""

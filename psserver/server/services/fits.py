@@ -9,6 +9,7 @@ from gevent.lock import Semaphore
 
 import idl
 from idl.plain import to_plain
+from psserver import limits
 from psserver.config.description import Description
 from psserver.config.models import NO_MODEL
 from psserver.errors import InputError, PSError
@@ -63,6 +64,7 @@ class FitsService:
 
     def follow_fit(self, peer: Peer, session: str, call: idl.Call, role: int) -> idl.FitStatus:
         status = idl.FitStatus(phase=idl.Phase.NEW, is_chief=False)
+        self._member(session).is_remote = call.is_remote
 
         def has_work() -> bool:
             nonlocal status
@@ -76,6 +78,7 @@ class FitsService:
         if status.phase in (idl.Phase.OPEN, idl.Phase.CLOSED):
             status.layout = self._store.layout.message()
         status.copies = sum(bool(each.status.is_worker) for each in self._coordinator.sessions.active())
+        status.has_remote = any(each.is_remote for each in self._coordinator.sessions.values())
         status.attachments = list(self._store.attachments)
         return status
 
@@ -118,6 +121,31 @@ class FitsService:
         if self._store.fit is not None:
             self._store.fit.cut(epoch, batches)
             self._lifecycle.notify()
+
+    def attend_epoch(self, peer: Peer, session: str, epoch: idl.Epoch, step: int) -> idl.Attendance:
+        member, current = self._member(session), self._store.fit
+        if current is None:
+            return idl.Attendance(is_present=False, others=0)
+        if step == idl.Attending.AWAIT_OTHERS:
+            self._lifecycle.changes.wait_until(lambda: not current.attend(member, epoch, step).others)
+        attendance = current.attend(member, epoch, step)
+        self._lifecycle.notify()
+        return attendance
+
+    def score_epoch(self, peer: Peer, session: str, epoch: idl.Epoch, scored: idl.Scored) -> idl.Scoring:
+        member, current, scoring = self._member(session), self._store.fit, idl.Scoring(is_over=True)
+
+        def is_answered() -> bool:
+            nonlocal scoring
+            if current is None or self._lifecycle.replaced.is_set():
+                return True
+            scoring = current.score(member, epoch, scored)
+            return scoring.is_over or scoring.start < scoring.stop
+
+        is_answered()
+        self._lifecycle.notify()
+        self._lifecycle.changes.wait_until(is_answered, min(scored.patience or math.inf, limits.PARK_SECONDS))
+        return scoring
 
     # For the chief. A call that is repeated or overtaken does nothing; `follow_fit` says where the job is.
 
@@ -212,6 +240,7 @@ class FitsService:
             current.decide(decision)
             if record["over"]:
                 store.attachments = Attachments()  # the result has them
+                buffers.drop_unused()
                 while not (
                     self._checkpoints.save(again=True) or self._checkpoints.overflowed or self._lifecycle.closed
                 ):
@@ -229,9 +258,9 @@ class FitsService:
         attachments = dict(self._store.attachments) if record["over"] else {}
         self._files.write_result(record["call"]["index"], Checkpoint(header, weights, attachments))
 
-    def store_model(self, peer: Peer, session: str, is_result: bool, file: idl.Piece) -> None:
-        if self._is_chief(self._member(session)):
-            self._files.write_model(peer.assembly.take(), is_result=is_result)
+    def store_model(self, peer: Peer, session: str, kind: int, part: idl.Piece, offset: int, is_last: bool) -> bool:
+        is_chief = self._is_chief(self._member(session))
+        return not is_chief or self._files.write_model(peer.assembly.take(), kind, offset, is_last=is_last)
 
 
 def _finite(scores: dict[str, float]) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ from psserver.store.attachments import OPTIMIZER
 from psserver.store.rounds import RoundScheduler
 from psserver.store.sessions import SessionRecord
 from psserver.store.shard import Run
+from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, check_values
 from psserver.wire import blobs, pieces
 
@@ -135,6 +136,9 @@ class StoreService(ConnectionCalls):
         self._store.policy.observe(member, pace)
         if (fit := self._store.fit) is not None and pace.epoch is not None and fit.is_open(pace.epoch):
             fit.steer(member, pace.epoch)
+            if pace.epoch.own is not None:
+                fit.add_owner(pace.epoch.own)
+                self._lifecycle.notify()
         return self._await_grant(member, want_leases, pace.epoch)
 
     def _await_grant(self, member: SessionRecord, want_leases: int, epoch: idl.Epoch | None = None) -> idl.Grant:
@@ -169,6 +173,7 @@ class StoreService(ConnectionCalls):
         self._mark_alive(peer, session)
         self._lifecycle.check_open()
         self._store.attachments.put(name, peer.assembly.take())
+        buffers.drop_unused()  # the one that it replaces, whose size no exchange has
         if name == OPTIMIZER and isinstance(policy := self._store.policy, RoundScheduler):
             policy.slots_wanted = False
             self._lifecycle.notify()

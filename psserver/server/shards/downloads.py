@@ -5,16 +5,20 @@ One call at a time, with versions that never go back. Sections are immutable onc
 
 from collections import deque
 
+import numpy as np
+
 import idl
 from psserver import limits
 from psserver.errors import InputError
 from psserver.store.shard import PublishedWeights
+from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs, rows
 from psserver.wire.blobs import Encoded
 from psserver.wire.codecs import ADDITIVE, LOW_BIT
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
+_SETTLING_STEPS = 2  # for which a row that has changed stays in the view's deltas
 
 
 def _step_held(weights: PublishedWeights, request: idl.Download) -> int:
@@ -35,13 +39,29 @@ def check_download(layout: Layout, request: idl.Download) -> None:
 
 def wanted(weights: PublishedWeights, request: idl.Download) -> list[int]:
     positions = range(len(weights.layout)) if request.tensors is None else request.tensors
-    held = _step_held(weights, request)
-    return [position for position in positions if weights.changed[position] > held]
+    held, digests = _step_held(weights, request), request.digests or {}
+    changed = (position for position in positions if weights.changed[position] > held)
+    return [p for p in changed if p not in digests or digests[p] != buffers.digest(weights.arrays[p])]
+
+
+def _rows_since(weights: PublishedWeights, position: int, step: int) -> Array | None:
+    """Marks the rows that have changed after this step, if they are known and few."""
+    if position not in weights.row_steps:
+        return None
+    marks = weights.row_steps[position] > step
+    return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
+
+
+def _by_rows(weights: PublishedWeights, position: int, request: idl.Download, codec: int) -> Encoded | None:
+    if not request.by_rows or (marks := _rows_since(weights, position, _step_held(weights, request))) is None:
+        return None
+    return blobs.encode(position, weights.arrays[position][marks], codec, marks=marks)
 
 
 def raw_sections(weights: PublishedWeights, request: idl.Download) -> list[Encoded]:
     """Encodes a raw download. It keeps no state, so it needs no lock."""
-    return [blobs.encode(p, weights.arrays[p], idl.Codec.RAW) for p in wanted(weights, request)]
+    raw, positions = idl.Codec.RAW, wanted(weights, request)
+    return [_by_rows(weights, p, request, raw) or blobs.encode(p, weights.arrays[p], raw) for p in positions]
 
 
 class DenseEncoder:
@@ -52,7 +72,8 @@ class DenseEncoder:
         self._cache: dict[int, tuple[int, Encoded]] = {}
 
     def sections(self, weights: PublishedWeights, request: idl.Download) -> list[Encoded]:
-        return [self.section(weights, position) for position in wanted(weights, request)]
+        positions = wanted(weights, request)
+        return [_by_rows(weights, p, request, self._codec) or self.section(weights, p) for p in positions]
 
     def section(self, weights: PublishedWeights, position: int, view: Array | None = None) -> Encoded:
         step = weights.changed[position] if view is None else weights.version.step
@@ -85,7 +106,9 @@ class SharedView:
         if held == self._step:
             return sections
         if any(start == held for start, _ in self._log):
-            return sections + [section for start, delta in self._log if start >= held for section in delta]
+            deltas = [item for start, delta in self._log if start >= held for item in delta]
+            if request.by_rows or not any(item.section.by_rows for item in deltas):
+                return sections + deltas
         if request.codec in LOW_BIT and self._step == self._copied:  # as at a job's start; this needs no copy
             return sections + raw_sections(weights, idl.Download(tensors=list(self.view)))
         return sections + [self._whole_view.section(weights, p, view) for p, view in self.view.items()]
@@ -104,9 +127,12 @@ class SharedView:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    delta.append(blobs.encode(position, weights.arrays[position] - view, codec, stride))
+                    marks = _rows_since(weights, position, max(self._copied, self._step - _SETTLING_STEPS))
+                    rows = ... if marks is None else marks
+                    change = weights.arrays[position][rows] - view[rows]
+                    delta.append(blobs.encode(position, change, codec, stride, marks))
                     # The very code that clients run, so their views equal this one bit for bit.
-                    blobs.read_into(view, codec, delta[-1].joined())
+                    blobs.read_into(view, delta[-1].section, delta[-1].joined())
             self._log.append((self._step, delta))
             self._count(delta, 1)
             self._trim(sum(view.nbytes for view in self.view.values()) // (4 if codec in LOW_BIT else 2))

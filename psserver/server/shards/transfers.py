@@ -50,7 +50,7 @@ class Transfers:
             small = len(data) <= INLINE_PASS_BYTES
         else:
             lazy = LOW_BIT if upload.round is not None else ()
-            size = sum(layout.at(p).nbytes for p in {s.tensor for s in sections if s.codec not in lazy})
+            size = sum(layout.at(p).nbytes for p in {s.tensor for s in sections if s.codec not in lazy or s.by_rows})
             small = size <= _INLINE_CODEC_BYTES
             peer.reserve(size)  # a small blob may decode to the whole model
 
@@ -59,7 +59,8 @@ class Transfers:
                 if upload.round is None:
                     return Update.checked(upload, blobs.decode(layout, sections, data), layout, ids)
                 arrays, quantised = blobs.decode_lazily(layout, sections, data)
-                return dataclasses.replace(Update.checked(upload, arrays, layout, ids), quantised=quantised)
+                update = Update.checked(upload, arrays, layout, ids)
+                return dataclasses.replace(update, quantised=quantised, sparse=blobs.sent_by_rows(sections))
 
         update = _pool.run(decode, inline=small)
         update.encoded = [Encoded(sections, data, ids)] if self._keeps_bytes else []

@@ -13,6 +13,9 @@ from psserver.wire import blobs
 from psserver.wire.codecs import LOSSY, TopK
 from psserver.wire.codecs.planes import SectionReader
 
+_FEWEST_ROWS, _SAMPLED_ROWS = 1024, 64
+_NEGLIGIBLE = 1e-3  # of the mean square of the rows that have moved
+
 Residuals = dict[tuple[int, int], Array]  # by kind of upload and position
 
 
@@ -46,11 +49,28 @@ def encode_in_place(layout: Layout, arrays: Mapping[int, Array], codec: int) -> 
     """Encodes a round's delta, whose sender keeps the residual. The arrays become what the ps will decode."""
     encoded = []
     for position, values in arrays.items():
-        encoded.append(blobs.encode(position, values, blobs.codec_for(layout[position], codec)))
-        if encoded[-1].section.codec in LOSSY:
+        own = blobs.codec_for(layout[position], codec)
+        marks = _touched_rows(values, exactly=own not in LOSSY) if layout[position].tolerates_loss else None
+        encoded.append(item := blobs.encode(position, values if marks is None else values[marks], own, marks=marks))
+        if own in LOSSY:
             values.fill(0)
-            blobs.read_into(values, codec, encoded[-1].joined())
+            blobs.read_into(values, item.section, item.joined())
     return encoded
+
+
+def _touched_rows(delta: Array, *, exactly: bool) -> Array | None:
+    """Marks the rows that have moved, if they are few, as those of an embedding are."""
+    if delta.ndim != 2 or len(delta) < _FEWEST_ROWS:
+        return None
+    sample = delta[np.random.default_rng(0).integers(len(delta), size=_SAMPLED_ROWS)]
+    if np.count_nonzero(sample.any(1)) > len(sample) * 0.9:
+        return None
+    if exactly:
+        marks = np.asarray(delta.any(1))
+    else:  # what a codec has left of a row's earlier change dwindles, but never ends
+        squares = np.einsum("ij,ij->i", delta, delta)
+        marks = squares > _NEGLIGIBLE * squares.sum() / max(1, np.count_nonzero(squares))
+    return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
 
 
 def _subtract(owed: Array, sent: blobs.Encoded) -> None:
@@ -59,5 +79,5 @@ def _subtract(owed: Array, sent: blobs.Encoded) -> None:
         owed[where] -= values
     else:
         decoded = np.zeros_like(owed)
-        blobs.read_into(decoded, sent.section.codec, sent.joined())
+        blobs.read_into(decoded, sent.section, sent.joined())
         owed -= decoded

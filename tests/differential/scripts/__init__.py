@@ -1,51 +1,14 @@
-"""Small scripts, as functions that return their figures. A figure is exact, or `near` within a margin.
-
-A margin is about what another seed changes. A figure whose name begins with "chief" is compared only for the chief, and
-one that begins with "chief's live" not after a crash, since it counts what happened in one process.
-"""
-
-import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+"""The Keras scripts, and what they share."""
 
 import keras
 import numpy as np
 
-BACKENDS = ("tensorflow", "jax", "torch")
+from tests.differential.figures import LABELS, SLOPES, Near, Scripts, X, Y
 
-_draws = np.random.RandomState(0)
-X = _draws.randn(480, 4).astype("f")
-SLOPES = np.array([[0.5], [1], [-1], [1.5]], "f")
-Y = X @ SLOPES + 0.3 * _draws.randn(480, 1).astype("f")
-LABELS = (Y[:, 0] > 0).astype("int32")
+__all__ = ["LABELS", "SLOPES", "X", "Y"]
 
-
-class Near(NamedTuple):
-    value: np.ndarray
-    margin: float
-
-
-class Script(NamedTuple):
-    run: Callable[[], dict]
-    core: tuple = ()  # the ways in which `make test` runs it
-    backends: tuple = BACKENDS
-    repeats: bool = True  # one copy alone draws the random numbers that plain Python does
-    killed_in: int = 2  # the epoch, counted over all calls
-    refusal: str | None = None  # of several copies
-
-    def source(self):
-        return inspect.getsource(getattr(self.run, "func", self.run))
-
-
-SCRIPTS = {}
-
-
-def script(name=None, **options):
-    def register(function):
-        SCRIPTS[name or function.__name__] = Script(function, **options)
-        return function
-
-    return register
+SCRIPTS = Scripts()
+script = SCRIPTS.register
 
 
 def near(value, margin):

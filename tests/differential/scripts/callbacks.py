@@ -2,7 +2,6 @@
 
 import csv
 import http.server
-import importlib.util
 import json
 import threading
 import urllib.parse
@@ -108,7 +107,7 @@ def swap_ema_weights():
     return usual(model, history) | {"val_loss": near(history.history["val_loss"][-1], 0.02)}
 
 
-if hasattr(callbacks, "OrbaxCheckpoint") and importlib.util.find_spec("orbax"):
+if hasattr(callbacks, "OrbaxCheckpoint"):
 
     @script()
     def orbax_checkpoint():

@@ -6,8 +6,9 @@ import keras
 import numpy as np
 from keras import layers
 
+import psserver
 from psserver.keras import fit
-from tests.differential.scripts import X, Y, line, near, script, usual
+from tests.differential.scripts import X, Y, error, line, near, script, usual
 
 ROWS = np.arange(240, dtype="int32")[:, None]
 ZEROS = np.zeros((240, 1), "f")
@@ -179,3 +180,76 @@ def split_without_a_seed():
     order = np.random.default_rng().permutation(240)
     seen = visits(ZEROS[order[:160]], ROWS[order[:160]], batch_size=4).sum(0)
     return {"leaked": int(seen[order[160:]].sum()), "visits": sorted(seen.tolist())}
+
+
+@script(core=("shared",))
+def pipeline_with_a_costly_end():
+    """Its maps run for a copy's own batches, and draw new numbers for each."""
+    import tensorflow as tf
+
+    made = []
+
+    def load(x, row):
+        made.append(float(x[0]))
+        return x
+
+    def loaded(x, row):
+        return tf.ensure_shape(tf.numpy_function(load, [x + tf.random.uniform(()), row], x.dtype), (1,)), row
+
+    data = pipeline().map(loaded, 2).shuffle(240).batch(7).map(lambda x, row: (2 * x, row)).prefetch(2)
+    seen = visits(data).tolist()
+    return {"visits": seen, "chief's": [len(made) < 1200 / min(psserver.world_size(), 1.3), len(set(made)) > 14]}
+
+
+def validated(held_out):
+    """Each score must be that of the model as it then is, on every row once."""
+    own = []
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1e-3), "mse", metrics=[Visits(), keras.metrics.RootMeanSquaredError("root")])
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: own.append(error(model, ZEROS, ROWS)))
+    history = fit(model, ZEROS, ROWS, 4, 4, 0, [note], validation_data=held_out).history
+    gaps = np.array(history["val_loss"][-len(own) :]) / own - 1 if own else [0]
+    seen = [keras.ops.convert_to_numpy(counts).tolist() for counts in history["val_visits"]]
+    return {
+        "visits": seen,
+        "chief's gap": near(np.abs(gaps).max(), 1e-5),
+        "root": near(history["val_root"][-1] ** 2 / history["val_loss"][-1], 1e-5),
+    }
+
+
+script("validation_of_arrays", core=("shared",))(lambda: validated((ZEROS.copy(), ROWS.copy())))
+script("validation_of_a_pipeline")(lambda: validated(pipeline().shuffle(99).map(lambda *row: row).batch(7)))
+
+
+@script(core=("shared",))
+def own_data():
+    """The copies hold unequal parts, whose labels differ."""
+    ends = {1: [240], 2: [180, 240], 3: [40, 180, 240]}[psserver.world_size()]
+    rows = slice([0, *ends][psserver.rank()], ends[psserver.rank()])
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.02, 720)), "mse", metrics=[Visits()])
+    history = fit(model, ZEROS[rows], ROWS[rows], 2, 6, 0, own_data=True).history
+    seen = [keras.ops.convert_to_numpy(counts).tolist() for counts in history["visits"]]
+    return {"visits": seen, "mean": near(model.get_weights()[1], 4), "iterations": int(model.optimizer.iterations)}
+
+
+@script()
+def own_data_under_adam():
+    """With its own second moments, the copy with the small gradient would pull as hard as the others."""
+    rows = np.array_split(np.arange(240), psserver.world_size())[psserver.rank()]
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, 960)), "mse")
+    fit(model, ZEROS[rows], 3.0 * (ROWS[rows] < 80), 2, 8, 0, own_data=True)
+    return {"mean": near(model.get_weights()[1], 0.15)}
+
+
+@script()
+def embedding_of_which_few_rows_are_touched():
+    model, ids = (
+        keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(4096, 8, "zeros")]),
+        ROWS[:, 0] % 20 * 100,
+    )
+    model.compile(keras.optimizers.SGD(4.0), "mse")
+    fit(model, ids, np.tile(ids[:, None] / 1000 + 1, 8), 4, 10, 0)
+    table = model.get_weights()[0]
+    return {"moved": np.flatnonzero(table.any(1)).tolist(), "rows": near(table[::100], 0.03)}

@@ -7,7 +7,7 @@ import numpy as np
 from keras import layers, optimizers
 
 from psserver.keras import fit
-from tests.differential.scripts import LABELS, X, Y, accuracy, classifier, error, near, script
+from tests.differential.scripts import LABELS, X, Y, accuracy, classifier, error, line, near, script, usual
 
 
 def regression(*stack, rate=0.02, shape=(4,), dtype=None):
@@ -124,8 +124,6 @@ def torch_module():
 
 @script(backends=("jax",))
 def jax_layer():
-    """`FlaxLayer` is this layer around a module's `apply`, so layers.FlaxLayer needs no script of its own."""
-
     def call(params, state, inputs, training):
         mean = 0.9 * state["mean"] + 0.1 * inputs.mean(0) if training else state["mean"]
         return (inputs - mean) @ params["kernel"], {"mean": mean}
@@ -133,3 +131,35 @@ def jax_layer():
     own = layers.JaxLayer(call, params={"kernel": np.zeros((4, 1), "f")}, state={"mean": np.zeros(4, "f")})
     fit(model := regression(own, rate=0.05), X + 5, Y, 16, 10, 0)
     return {"error": near(error(model, X + 5), 0.1), "mean": near(own.state["mean"], 0.25)}
+
+
+@script(backends=("jax",))
+def flax_layer():
+    from flax import linen
+
+    class Centred(linen.Module):
+        @linen.compact
+        def __call__(self, inputs, training):
+            return linen.Dense(1)(linen.BatchNorm(not training, momentum=0.9)(inputs))
+
+    own = layers.FlaxLayer(Centred())
+    fit(model := regression(own, rate=0.05), X + 5, Y, 16, 10, 0)
+    return {"error": near(error(model, X + 5), 0.1)}
+
+
+@script(backends=("torch",), refusal="the metric count keeps rows outside its variables")
+def metric_with_python_state():
+    class Count(keras.metrics.Metric):
+        rows = 0
+
+        def reset_state(self):
+            self.rows = 0
+
+        def update_state(self, true, predicted, sample_weight=None):
+            self.rows += len(true)
+
+        def result(self):
+            return self.rows
+
+    model = line(metrics=[Count(name="count")])
+    return usual(model, fit(model, X, Y, 8, 4, 0))

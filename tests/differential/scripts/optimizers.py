@@ -30,11 +30,11 @@ for name in (name for name in _RATES if hasattr(optimizers, name)):
 
 
 def climb(optimizer, epochs=4):
-    """Each update adds the learning rate to the bias. A worker's comes at the end of its own window, so it is later."""
+    """Each update adds the learning rate to the bias."""
     fit(model := line(optimizer, "mae"), 0 * X, 0 * Y + 1e4, 8, epochs, 0)
     bias = float(model.get_weights()[1][0])
     figures = {"rate": near(optimizer.learning_rate, 1e-6), "iterations": int(optimizer.iterations)}
-    return figures | {"bias": near(bias, 0.3 * bias)}
+    return figures | {"bias": near(bias, 0.1 * bias)}
 
 
 @script()

@@ -29,7 +29,7 @@ class Replica:
         self.arrays |= {position: array.copy() for position, array in arrays.items()}
 
     def view(self, position):
-        return self.arrays[position]
+        return self.arrays.get(position, np.zeros(1))
 
     def holds(self, position, array):
         return np.array_equal(self.arrays.get(position), array)

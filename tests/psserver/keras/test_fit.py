@@ -11,8 +11,8 @@ from keras import callbacks, layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from psserver import Client, PredictClient, PSError
+from psserver.client import fits
 from psserver.keras import fit, is_chief
-from psserver.keras.fitting import entry
 from tests.daemons import Daemons
 
 RANDOM = np.random.default_rng(0)
@@ -29,7 +29,7 @@ def ps(tmp_path_factory):
         (spec := folder / "ps.yaml").write_text(f"ps: ['{ps.address}']\ntoken_file: token")
         ps.spec = str(spec)
         yield ps
-        entry._workers.popitem()[1].close()
+        fits._workers.popitem()[1].close()
 
 
 def classifier(optimizer="adam", **options):
@@ -199,5 +199,5 @@ def test_store_with_other_weights_is_left_alone(daemons):
         client.initialize({"w": np.ones(2)})
         with pytest.raises(PSError, match="holds another job's weights"):
             fit(classifier(), X, Y, cluster=store.address)
-        entry._workers.popitem()[1].close()
+        fits._workers.popitem()[1].close()
         assert client.download()["w"].tolist() == [1, 1]

@@ -153,7 +153,7 @@ def test_leases_follow_speed_and_a_slow_worker_gets_none_that_others_would_wait_
     def held(job):
         return [sum(lease.stop - lease.start for lease in job.claim(session)) for session in job.workers]
 
-    assert held(Job(0.01, 0.05)) == [500, 100]
+    assert held(Job(0.01, 0.05)) == [100, 20]
     assert held(Job(0.01, 1, samples=500)) == [20, 0]
 
 

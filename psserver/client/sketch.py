@@ -1,10 +1,9 @@
-"""Short stand-ins for arrays, by which copies and launches compare their data. `client/signature.py` reads them."""
+"""Short stand-ins for arrays, by which copies and launches compare their data. `signature.py` reads them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import xxhash
 
@@ -52,20 +51,32 @@ def _as_array(part: Any) -> Array:
     return array.astype(np.float32) if array.dtype.kind == "V" else array  # bfloat16
 
 
-def of_columns(columns: Any, samples: int) -> list[Sketch]:
-    """Sketches whole arrays, given as Keras's sliceables."""
+def leaves(nested: Any) -> list[Any]:
+    """Lists the parts of a batch, in an order that is the same in every copy."""
+    if isinstance(nested, Mapping):
+        nested = [nested[key] for key in sorted(nested, key=str)]
+    if isinstance(nested, list | tuple) and not (nested and all(isinstance(part, int | float) for part in nested)):
+        return [leaf for part in nested for leaf in leaves(part)]
+    return [] if nested is None else [nested]
+
+
+def of_columns(columns: Any, samples: int | None = None) -> list[Sketch]:
+    """Sketches whole arrays, or anything that slices like one."""
 
     def blocks(column: Any) -> Iterator[Array]:
         step = max(1, _BLOCK_VALUES // max(1, _as_array(column[0:1]).size))
-        for start in range(0, samples, step):
-            yield _as_array(column[start : min(samples, start + step)])
+        length = len(column) if samples is None else samples
+        for start in range(0, length, step):
+            yield _as_array(column[start : min(length, start + step)])
 
-    return [_of_blocks(blocks(column)) for column in keras.tree.flatten(columns) if column is not None]
+    return [_of_blocks(blocks(column)) for column in leaves(columns)]
 
 
 def of_batches(batches: Iterable[Any]) -> list[Sketch]:
-    parts = (part for batch in batches for part in keras.tree.flatten(batch))
-    return [_of_blocks([_as_array(part)]) for part in parts if hasattr(part, "shape")]
+    parts = (
+        part for part in leaves(list(batches)) if hasattr(part, "shape") or isinstance(part, int | float | list | tuple)
+    )
+    return [_of_blocks([_as_array(part)]) for part in parts]
 
 
 def repeatable(first: list[Sketch], second: list[Sketch]) -> list[Sketch]:

@@ -6,13 +6,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import xxhash
-from keras.src.backend.common import global_state
 
 from psserver.config import seeds
-from psserver.keras import roles, variables
 
 
 def derive(*key: object) -> int:
@@ -20,11 +17,21 @@ def derive(*key: object) -> int:
     return xxhash.xxh32_intdigest(repr(key).encode()) >> 1
 
 
+def seed_from_states() -> int:
+    """Makes a seed that follows from the script's own, and draws nothing."""
+    states = Generators(of_python()).states()
+    return derive(states["python"], states["numpy"][1].tobytes(), states["numpy"][2], bytes(states.get("torch", b"")))
+
+
 def is_generator(value: object) -> bool:
     tensorflow, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
-    kinds: list[Any] = [np.random.Generator, np.random.RandomState, keras.random.SeedGenerator]
+    kinds: list[Any] = [np.random.Generator, np.random.RandomState]
     kinds += [*([tensorflow.random.Generator] if tensorflow else ()), *([torch.Generator] if torch else ())]
-    return isinstance(value, tuple(kinds)) or type(value) is random.Random
+    return isinstance(value, tuple(kinds)) or type(value) is random.Random or _is_of_keras(value)
+
+
+def _is_of_keras(generator: object) -> bool:
+    return "keras.random" in sys.modules and isinstance(generator, sys.modules["keras.random"].SeedGenerator)
 
 
 def of_python() -> dict[str, Any]:
@@ -35,16 +42,14 @@ def of_python() -> dict[str, Any]:
 
 def of_process() -> dict[str, Any]:
     """Lists all global generators."""
-    found = of_python() | {"keras": global_state.get_global_attribute("global_seed_generator")}
+    found = of_python()
+    if (of_keras := sys.modules.get("keras.src.backend.common.global_state")) is not None:
+        found["keras"] = of_keras.get_global_attribute("global_seed_generator")
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
         found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
     if (context := sys.modules.get("tensorflow.python.eager.context")) is not None:
         found["tensorflow"] = getattr(context.context(), "_rng", None)  # which gives each eager op its seed
     return {name: generator for name, generator in found.items() if generator is not None}
-
-
-def of_layers(model: Any) -> dict[str, Any]:
-    return {f"layer {place}": generator for place, generator in enumerate(roles.seed_generators(model))}
 
 
 class Generators:
@@ -77,8 +82,8 @@ class Generators:
 def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    if isinstance(generator, keras.random.SeedGenerator):
-        return np.array(variables.view(generator.state))
+    if _is_of_keras(generator):
+        return np.array(generator.state.numpy())
     if hasattr(generator, "getstate"):
         return generator.getstate()
     if hasattr(generator, "manual_seed"):
@@ -89,8 +94,8 @@ def _state(generator: Any) -> Any:
 def _restore(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif isinstance(generator, keras.random.SeedGenerator):
-        variables.assign(generator.state, state)
+    elif _is_of_keras(generator):
+        generator.state.assign(np.array(state))
     elif hasattr(generator, "getstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
     elif hasattr(generator, "manual_seed"):
@@ -104,8 +109,8 @@ def _restore(generator: Any, state: Any) -> None:
 def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, keras.random.SeedGenerator):
-        variables.assign(generator.state, np.array([seed, 0]))
+    elif _is_of_keras(generator):
+        generator.state.assign(np.array([seed, 0], generator.state.dtype))
     else:
         name = next(name for name in ("manual_seed", "reset_from_seed", "seed") if hasattr(generator, name))
         getattr(generator, name)(seed)

@@ -1,0 +1,66 @@
+"""In rounds, only the rows that have moved travel, and frozen tensors only to a caller that lacks them."""
+
+import numpy as np
+import pytest
+
+import idl
+from psserver.optim import merge
+from psserver.optim.optimizers import Optimizer
+from psserver.server.shards import downloads
+from psserver.store.shard import Shard
+from psserver.store.update import Update
+from psserver.tensors import buffers
+from psserver.tensors.layout import Layout, Tensor, Version
+from psserver.wire import blobs
+from psserver.wire.codecs.feedback import encode_in_place
+
+LAYOUT = Layout([Tensor("table", (6400, 16), "float32"), Tensor("base", (999,), "float32", idl.Role.FROZEN)])
+
+
+def new_shard():
+    state = [np.random.default_rng(0).random(tensor.shape, np.float32) for tensor in LAYOUT]
+    return Shard(Optimizer(), LAYOUT, Version(1, 0), state, rounds=True)
+
+
+def decoded(encoded, base=None):
+    data = np.concatenate([item.joined() for item in encoded])
+    return blobs.decode(LAYOUT, [item.section for item in encoded], data, base), len(data)
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.RAW, idl.Codec.LOSSLESS, idl.Codec.INT4])
+def test_rows_travel_alone_and_take_the_whole_of_their_momentum(codec):
+    shard, encoder = new_shard(), downloads.encoder_for(codec)
+    sections = downloads.raw_sections if codec == idl.Codec.RAW else encoder.sections
+    first, expected = shard.weights.arrays[0], np.zeros((6400, 16))
+    held = [array for _, array in sorted(decoded(sections(shard.weights, idl.Download(codec=codec)))[0].items())]
+    for step in range(8):
+        delta = np.zeros((6400, 16), np.float32)
+        delta[step % 3 :: 100] = np.random.default_rng(step).normal(size=(64, 16)) * (step < 4)
+        arrays, size = decoded(encode_in_place(LAYOUT, {0: delta}, codec))
+        np.testing.assert_array_equal(arrays[0], delta)
+        expected += delta / (1 - 0.5)
+        shard.hold(Update(1, arrays, idl.Kind.DELTA, sparse={0}), 1.0)
+        shard.merge(0.5)
+        request = idl.Download(codec=codec, have=Version(1, step).message(), by_rows=True)
+        new, down = decoded(sections(shard.weights, request), held)
+        held[0] = new[0]
+        assert max(size, down) < 0.03 * first.nbytes
+    np.testing.assert_allclose(shard.weights.arrays[0] - first, expected, atol=1e-5)
+    np.testing.assert_allclose(held[0], shard.weights.arrays[0], atol=0.05 * (codec == idl.Codec.INT4))
+    older = sections(shard.weights, idl.Download(codec=codec, have=Version(1, 5).message()))
+    assert [item.section.by_rows for item in older] == [None]
+
+
+def test_rows_that_every_round_touches_move_as_they_would_in_a_dense_merge():
+    (weights, dense, lazy), velocities = np.ones((3, 4, 2), np.float32), np.zeros((2, 8), np.float32)
+    for _ in range(3):
+        dense[...] = lazy[...] = [[1], [0], [2], [0]]
+        merge.apply(weights, dense, velocities[0], 0.7)
+        assert merge.apply_by_rows(weights, lazy, velocities[1], 0.7).tolist() == [0, 2]
+        np.testing.assert_array_equal(lazy, dense)
+
+
+def test_tensor_whose_digest_the_caller_has_is_left_out():
+    weights = new_shard().weights
+    assert downloads.wanted(weights, idl.Download(digests={1: buffers.digest(weights.arrays[1])})) == [0]
+    assert downloads.wanted(weights, idl.Download(digests={1: buffers.digest(weights.arrays[0])})) == [0, 1]
