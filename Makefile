@@ -1,28 +1,46 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PARALLEL ?= --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-slow test-differential test-oldest test-engines lint format stubs constraints bench-env
+.PHONY: run test test-slow test-differential test-backends test-pytorch test-gpu test-oldest test-engines lint format stubs constraints bench-env
 
 run: $(VENV)/.core
 	$(BIN)/psctl run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m 'not slow and not engines and not differential' $(PARALLEL) $(ARGS)
+	$(BIN)/pytest -m 'not slow and not engines and not differential' --ignore=tests/pytorch $(PARALLEL) $(ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.backends
-	$(BIN)/pytest -m slow $(PARALLEL) $(ARGS)
+	$(BIN)/pytest -m slow --ignore=tests/pytorch $(PARALLEL) $(ARGS)
 
+# These run tests/differential on each of BACKENDS, or tests/pytorch.
 BACKENDS ?= tensorflow jax torch
-test-differential: $(VENV)/.dev $(VENV)/.backends
-	for backend in $(BACKENDS); do \
-	  KERAS_BACKEND=$$backend $(BIN)/pytest tests/differential $(PARALLEL:loadfile=load) $(ARGS) || exit; \
-	done
+ON_BACKENDS = for backend in $(BACKENDS); do \
+  KERAS_BACKEND=$$backend $(BIN)/pytest tests/differential $(PARALLEL:loadfile=load) $(1) $(ARGS) || exit; done
 
-test-oldest: $(VENV)/.dev $(VENV)/.backends build/oldest/.ready
-	PYTHONPATH=$(abspath build/oldest) $(MAKE) test-differential ARGS="-m 'not differential' $(ARGS)"
+test-differential: $(VENV)/.dev $(VENV)/.differential test-pytorch
+	$(call ON_BACKENDS)
+
+test-backends: $(VENV)/.dev $(VENV)/.backends
+	$(call ON_BACKENDS,-m 'not differential')
+
+test-pytorch: $(VENV)/.dev $(VENV)/.lightning $(VENV)/.transformers
+	$(BIN)/pytest tests/pytorch $(PARALLEL:loadfile=load) $(ARGS)
+
+# For a machine that has PyTorch or JAX with CUDA. It adds what the tests need beside them, and no TensorFlow.
+test-gpu:
+	@if ! nvidia-smi --list-gpus >/dev/null 2>&1; then echo "skipped: nvidia-smi finds no GPU"; else \
+	  $(MAKE) --no-print-directory build/gpu/.ready && build/gpu/bin/python -m tests.on_gpu; fi
+
+build/gpu/.ready: setup.cfg
+	$(PYTHON) -m venv --system-site-packages build/gpu
+	build/gpu/bin/python -m tests.on_gpu --install
+	@touch $@
+
+test-oldest: $(VENV)/.dev build/oldest/.ready
+	PYTHONPATH=$(abspath build/oldest) $(MAKE) test-backends
 
 build/oldest/.ready: setup.cfg
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/oldest "keras==$$(sed -n 's/.*keras>=\([0-9.]*\).*/\1/p' setup.cfg)"
@@ -32,12 +50,12 @@ build/oldest/.ready: setup.cfg
 test-engines: $(VENV)/.dev $(VENV)/.engines build/clients/.ready
 	unshare --net --pid --fork --mount-proc --kill-child sh -c \
 	  'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
-	   PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest -m engines "$$@"; exit $$?' - $(ARGS)
+	   PATH="$(abspath $(BIN)):$$PATH:/usr/sbin" $(BIN)/pytest -m engines tests/engines "$$@"; exit $$?' - $(ARGS)
 
 # Other projects' clients, whose pins do not fit beside TensorFlow's.
 build/clients/.ready:
 	$(PYTHON) -m venv build/clients
-	build/clients/bin/pip install --quiet 'tritonclient[http]==2.75.0' kserve==0.21.0
+	build/clients/bin/pip install --quiet --no-compile 'tritonclient[http]==2.75.0' kserve==0.21.0
 	@touch $@
 
 lint: $(VENV)/.dev
@@ -58,7 +76,7 @@ bench-env: $(VENV)/.bench
 # Pins what the newest releases resolve to, from an empty environment.
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/pip install --quiet --editable '.[dev,backends,engines,bench]'
+	build/pins/bin/pip install --quiet --editable '.[dev,differential,engines,bench]'
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/pip:
@@ -70,6 +88,7 @@ $(VENV)/.core: setup.cfg constraints.txt | $(BIN)/pip
 	$(PIP) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.backends $(VENV)/.engines $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+EXTRAS := dev backends differential lightning transformers engines bench
+$(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: $(VENV)/.core
 	$(PIP) --editable '.[$*]'
 	@touch $@

@@ -79,13 +79,18 @@ def wheel(tmp_path_factory):
         yield commands, home
 
 
-def blocks(language, page="README.md"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks(language, page="README.md", start=""):
+    return re.findall(rf"```{language}\n({re.escape(start)}.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_readme_commands_for_several_machines_run_from_the_wheel(wheel):
+def test_manuals_commands_for_several_machines_run_from_the_wheel(wheel):
     (commands, home), port = wheel, str(free_address().port)
-    token, *lines = blocks("sh")[3].replace("node1:9090", str(free_address())).replace("8080", port).splitlines()
+    token, *lines = (
+        blocks("sh", "docs/cluster.md", "(umask")[0]
+        .replace("node1:9090", str(free_address()))
+        .replace("8080", port)
+        .splitlines()
+    )
     ps, worker, status = ([commands / name, *flags] for name, *flags in (shlex.split(s, comments=True) for s in lines))
     sh("sh", "-c", token, cwd=home)
     with Daemons(home) as daemons:
@@ -96,10 +101,10 @@ def test_readme_commands_for_several_machines_run_from_the_wheel(wheel):
     assert (home / "job" / "model.keras").exists()
 
 
-def test_readme_commands_for_a_model_of_ones_own_run_from_the_wheel(wheel):
+def test_manuals_commands_for_a_model_of_ones_own_run_from_the_wheel(wheel):
     _, home = wheel
-    sh("sh", "-ec", blocks("sh")[2], cwd=home)
-    assert len(blocks("sh")) == 4  # the second is `make`, which is how this test is run
+    sh("sh", "-ec", blocks("sh", "docs/models.md")[0], cwd=home)
+    assert len(blocks("sh")) == 2  # the second is `make`, which is how this test is run
     assert list(home.glob("mine/step-*/saved_model.pb"))
     assert "Time in a step" in (home / "mine" / "report.html").read_text()
 
@@ -110,8 +115,8 @@ def test_readme_script_prints_what_it_says(wheel):
     assert sh("sh", "-ec", blocks("sh")[0], cwd=home) == script.rpartition("# ")[2]
 
 
-def test_readme_program_prints_what_it_says(wheel):
-    (commands, home), (_, program) = wheel, blocks("python")
+def test_manuals_program_prints_what_it_says(wheel):
+    (commands, home), program = wheel, blocks("python", "docs/python.md")[0]
     with Daemons(home) as daemons:
         daemons.start(commands / "ps-daemon", "--cluster-spec", address := free_address(), "--model", "none")
         output = sh(commands / "python", "-c", program.replace("127.0.0.1:9090", str(address)), cwd=home)

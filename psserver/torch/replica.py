@@ -1,0 +1,85 @@
+"""A worker's copy of a PyTorch model in rounds. The user's own loop makes the steps."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+
+from psserver.optim import merge
+from psserver.optim.carry import Rule
+from psserver.tensors.layout import Array
+from psserver.torch.optimizers import Optimizers
+from psserver.torch.probe import Probe
+from psserver.torch.schedules import Schedules
+from psserver.torch.tensors import Tensors
+
+
+class TorchReplica(Tensors):
+    must_finish = False
+
+    def __init__(
+        self, model: Any, optimizers: Sequence[Any], schedulers: Sequence[Any], momentum: float | None
+    ) -> None:
+        """`momentum` is `--momentum`."""
+        self.optimizers = Optimizers(optimizers, momentum)
+        self.schedules = Schedules(schedulers, self.optimizers)
+        super().__init__(model, optimizers)
+        self.take_loss: Callable[[], float | None] = lambda: None
+        self._probe = Probe(self)
+        self._after_batch: Callable[[], None]
+        self._norms: dict[Any, float | None] = {}  # with their own momentum
+        self._is_shared = False
+
+    @contextlib.contextmanager
+    def epoch(self) -> Iterator[None]:
+        norms = (each for each in self.model.modules() if isinstance(each, _NormBase) and each.momentum != 0)
+        self._norms = {each: each.momentum for each in norms if (each.momentum or 0) < merge.SHARED_BLEND}
+        self.schedules.begin_epoch()
+        try:
+            with self.optimizers.sharing():
+                yield
+        finally:
+            self._share_norms(is_shared=False)
+
+    def _share_norms(self, *, is_shared: bool) -> None:
+        """Has BatchNorm's statistics keep up with the merged weights."""
+        for norm, own in self._norms.items() if is_shared != self._is_shared else ():
+            norm.momentum = merge.SHARED_BLEND if is_shared else own
+        self._is_shared = is_shared
+
+    def before_batch(self, progress: int, workers: int) -> None:
+        self.optimizers.workers = workers
+        self._share_norms(is_shared=workers > 1)
+        self.schedules.before_batch(progress)
+        self._after_batch = self._probe.before_batch()
+
+    def after_batch(self) -> None:
+        self.touch()
+        self._after_batch()
+        self.schedules.after_batch(shared=self._is_shared)
+
+    def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
+        return self._probe.rules(positions)
+
+    def slots(self) -> Array | None:
+        return self.optimizers.pack()
+
+    def load_slots(self, data: Array) -> None:
+        self.optimizers.unpack(data)
+
+    def squares(self) -> Array:
+        parts = [
+            (slot.detach().float().cpu() / share).numpy().ravel() for slot, share in self.optimizers.second_moments()
+        ]
+        return np.concatenate([np.zeros(0, np.float32), *parts])
+
+    def load_squares(self, squares: Array) -> None:
+        for slot, share in self.optimizers.second_moments():
+            own, squares = np.split(squares, [slot.numel()])
+            slot.copy_(torch.from_numpy(own * share).view_as(slot))
+
+    def finish(self) -> None:
+        pass

@@ -1,0 +1,148 @@
+"""Reads the text of the user's loop over the batches, to learn which of its variables span all copies' batches."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from psserver.torch.totals import APPEND, MAX, MIN, SUM
+
+_PURE = (
+    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp),
+    *(ast.expr_context, ast.cmpop, ast.boolop, ast.operator, ast.unaryop),
+)
+
+
+class Exit(NamedTuple):
+    """An `if` that leaves the loop by a test of counts alone."""
+
+    test: Any  # compiled
+    reads_index: bool
+    counted: dict[str, int]  # what each counter has gained in this batch by then
+    is_first: bool  # nothing has been trained in this batch by then
+
+
+class Body(NamedTuple):
+    totals: dict[str, str]  # the rule of each expression that builds up over the batches
+    counters: dict[str, int | None]  # the sums that the loop also reads, with a batch's gain if that is fixed
+    flags: set[str]  # that it sets to a constant
+    carried_over: set[str]  # that a call takes from one batch and gives to the next
+    enumerated: tuple[str, Any] | None  # the index's name, and its start compiled
+    stepped: set[str]  # whose `step` it calls at every batch
+    exits: list[Exit]
+    exits_by_index: bool  # in some other way
+
+
+@functools.lru_cache(maxsize=64)
+def loop_at(code: CodeType, line: int) -> ast.For | None:
+    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For))
+    return next((loop for loop in loops if loop.lineno <= line <= (loop.iter.end_lineno or 0)), None)
+
+
+def names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _compiled(node: ast.expr) -> Any:
+    return compile(ast.Expression(node), "<loop>", "eval")
+
+
+def _is_call_of(node: ast.AST, *names: str) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in names
+
+
+def _total_in(node: ast.AST) -> tuple[ast.expr, str] | None:
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add | ast.Sub):
+        return node.target, SUM
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "extend"):
+        return node.func.value, APPEND
+    if isinstance(node, ast.Assign) and len(node.targets) == 1:
+        (target,), value = node.targets, node.value
+        if (
+            isinstance(value, ast.BinOp)
+            and isinstance(value.op, ast.Add)
+            and ast.unparse(value.left) == ast.unparse(target)
+        ):
+            return target, SUM
+        if (
+            isinstance(value, ast.Call)
+            and _is_call_of(value, MAX, MIN)
+            and ast.unparse(target) in map(ast.unparse, value.args)
+        ):
+            return target, ast.unparse(value.func)
+    return None
+
+
+def _leaves(node: ast.AST) -> bool:
+    """Says whether a statement can leave the loop that it stands in."""
+    if isinstance(node, ast.For | ast.While | ast.FunctionDef):
+        return not isinstance(node, ast.FunctionDef) and any(isinstance(each, ast.Return) for each in ast.walk(node))
+    return isinstance(node, ast.Break | ast.Return) or any(map(_leaves, ast.iter_child_nodes(node)))
+
+
+def _index_of(loop: ast.For) -> tuple[str, Any] | None:
+    counting = next((node for node in ast.walk(loop.iter) if _is_call_of(node, "enumerate")), None)
+    if not (isinstance(counting, ast.Call) and isinstance(loop.target, ast.Tuple)):
+        return None
+    start = [*counting.args[1:], *(each.value for each in counting.keywords), ast.parse("0", mode="eval").body][0]
+    return ast.unparse(loop.target.elts[0]), _compiled(start)
+
+
+@functools.lru_cache(maxsize=64)
+def body_of(loop: ast.For) -> Body:
+    nodes = [node for statement in loop.body for node in ast.walk(statement)]
+    updates = {node: found for node in nodes if (found := _total_in(node))}
+    own = {id(target) for target, _ in updates.values()}
+    stores = [n for n in (*nodes, *ast.walk(loop.target)) if isinstance(getattr(n, "ctx", None), ast.Store)]
+    assigned = {ast.unparse(node) for node in stores if id(node) not in own}
+    totals = {ast.unparse(target): rule for target, rule in updates.values() if not names_in([target]) & assigned}
+    totals = {text: rule for text, rule in totals.items() if text not in assigned}
+    inside = {id(each) for node, (_, rule) in updates.items() if rule != APPEND for each in ast.walk(node)}
+    read = {ast.unparse(n) for n in nodes if isinstance(n, ast.Name | ast.Attribute) and id(n) not in inside}
+    counters: dict[str, int | None] = {text: None for text, rule in totals.items() if rule == SUM and text in read}
+    index, exits, counted, has_trained, exits_by_index = _index_of(loop), [], dict[str, int](), False, False
+    changing = assigned | totals.keys()
+    for statement in loop.body:
+        if isinstance(statement, ast.AugAssign) and isinstance(statement.op, ast.Add):
+            text, gain = ast.unparse(statement.target), getattr(statement.value, "value", None)
+            is_only = sum(ast.unparse(target) == text for target, _ in updates.values()) == 1
+            if text in counters and type(gain) is int and is_only:
+                counters[text] = counted[text] = gain
+        elif _leaves(statement):
+            tests = [node.test for node in ast.walk(statement) if isinstance(node, ast.If) and _leaves(node)]
+            reads_index = index is not None and index[0] in names_in(tests)
+            parts = [part for test in tests for part in ast.walk(test)]
+            moving = {ast.unparse(part) for part in parts if isinstance(part, ast.expr)} & changing
+            fixed = {text for text in counters if text.isidentifier()} | {index[0] if index else ""}
+            is_pure = all(isinstance(part, _PURE) or _is_call_of(part, "len") for part in parts)
+            if isinstance(statement, ast.If) and len(tests) == 1 and is_pure and moving and moving <= fixed:
+                exits.append(Exit(_compiled(statement.test), reads_index, dict(counted), not has_trained))
+            else:
+                exits_by_index |= reads_index and moving == {index[0] if index else ""}
+        has_trained |= any(
+            isinstance(node, ast.Call) and "step" in ast.unparse(node.func) for node in ast.walk(statement)
+        )
+    calls = (
+        each.value.func
+        for each in loop.body
+        if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call) and not each.value.args
+    )
+    stepped = {ast.unparse(each.value) for each in calls if isinstance(each, ast.Attribute) and each.attr == "step"}
+    constants = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant))
+    flags = {ast.unparse(target) for node in constants for target in node.targets if isinstance(node.value.value, bool)}  # type: ignore[attr-defined]
+    return Body(totals, counters, flags, _carried_over(loop) - totals.keys(), index, stepped, exits, exits_by_index)
+
+
+def _carried_over(loop: ast.For) -> set[str]:
+    """Finds the names that the loop reads before it assigns them, and gives to a call that returns their successors."""
+    known, found = names_in([loop.target]), set[str]()
+    assignments = (node for statement in loop.body for node in ast.walk(statement) if isinstance(node, ast.Assign))
+    for node in assignments:
+        targets = names_in(node.targets)
+        if isinstance(node.value, ast.Call) and isinstance(node.targets[0], ast.Tuple):
+            found |= (targets & names_in([*node.value.args, *node.value.keywords])) - known
+        known |= targets - names_in([node.value])
+    return found

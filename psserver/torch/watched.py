@@ -1,0 +1,119 @@
+"""The user's loop over one epoch's batches, whose totals and counters are to be those of all copies."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from psserver.errors import InputError
+from psserver.torch import frames, source, totals
+from psserver.torch.tensors import fingerprint
+from psserver.torch.totals import Total, Totals
+from psserver.torch.values import is_number
+
+_CHECKED_AT = 8  # batches, after which a module that join was not given shows whether it changes
+
+
+class WatchedLoop:
+    def __init__(self, frame: FrameType, loop: Any, model: Any, *, is_shared: bool) -> None:
+        self._frame, self._body = frame, source.body_of(loop)
+        values = self._existing({*self._body.totals, *source.names_in(loop.body)})
+        found = {
+            text: Total(
+                rule, partial(frames.read, frame, compile(text, "<loop>", "eval")), partial(frames.assign, frame, text)
+            )
+            for text, rule in self._body.totals.items()
+            if (isinstance(values.get(text), list) if rule == totals.APPEND else is_number(values.get(text)))
+        }
+        for name, metric in values.items():
+            found |= totals.of_metric(name, metric) if totals.is_metric(metric) else {}
+        self.totals, self._found = Totals(lambda: found), found
+        self.counters = {text: values[text] for text in self._body.counters if type(values.get(text)) is int}
+        self._gains, self._batches = dict.fromkeys(self.counters, 0), 0
+        self.stepped = list(self._existing(self._body.stepped).values())
+        self._before: dict[str, int] = {}
+        self._others = {
+            name: partial(_fingerprints, each, model)
+            for name, each in values.items()
+            if is_shared and isinstance(each, torch.nn.Module) and not totals.is_metric(each)
+        }
+        self._first = {name: look() for name, look in self._others.items()}
+        if is_shared and (states := sorted(self._body.carried_over & values.keys())):
+            raise InputError(
+                f"the loop carries {', '.join(states)} from one batch to the next, but the copies take turns with "
+                "the batches; use one worker, or longer windows with no state"
+            )
+
+    def _existing(self, expressions: Iterable[str]) -> dict[str, Any]:
+        values = {}
+        for text in sorted(expressions):
+            with contextlib.suppress(NameError, AttributeError, LookupError):
+                values[text] = frames.read(self._frame, text)
+        return values
+
+    def limit(self, length: int | None) -> int | None:
+        """Finds the number of batches after which the loop breaks, if it does so by a count."""
+        body, frame = self._body, self._frame
+        fixed = {text: gain for text in self.counters if (gain := body.counters[text]) is not None}
+        exits = [each for each in body.exits if (body.counters.keys() & each.test.co_names) <= fixed.keys()]
+        if body.exits_by_index:
+            raise InputError(
+                "the loop breaks by enumerate's index, which counts only this copy's batches; "
+                "test it in one plain `if`, or use a counter as in `step += 1`"
+            )
+        first, scope = frames.read(frame, body.enumerated[1]) if body.enumerated else 0, dict(frame.f_locals)
+        for position in itertools.islice(itertools.count(), length or 10**6) if exits else ():
+            for each in exits:
+                scope |= {
+                    text: self.counters[text] + gain * position + each.counted.get(text, 0)
+                    for text, gain in fixed.items()
+                }
+                scope |= {body.enumerated[0]: first + position} if body.enumerated else {}
+                if eval(each.test, frame.f_globals, scope):
+                    return max(1, position + (not (each.reads_index and each.is_first)))
+        return None
+
+    def before_batch(self, progress: int) -> None:
+        for text, first in self.counters.items():
+            gain = self._body.counters[text] or self._gains[text] / max(1, self._batches)
+            self._before[text] = first + int(gain * progress + 1e-6)
+            self.totals.jump(text, self._before[text])
+
+    def after_batch(self) -> None:
+        self._batches += 1
+        for text, before in self._before.items():
+            self._gains[text] += self._found[text].get() - before
+        if self._batches == _CHECKED_AT:
+            self._check_others()
+
+    def _check_others(self) -> None:
+        if changed := [name for name, look in self._others.items() if look() != self._first[name]]:
+            raise InputError(
+                f"the loop changes {', '.join(changed)}, which join was not given; pass a list of all such modules, "
+                f"as in join([model, {changed[0]}], optimizer)"
+            )
+
+    def loss(self) -> float | None:
+        """Gives the page the variable of that name."""
+        loss: Any = self._frame.f_locals.get("loss")
+        return float(loss.detach() if isinstance(loss, torch.Tensor) else loss) if is_number(loss) else None
+
+    def note(self) -> dict[str, Any]:
+        """Gives the counters and flags as the loop breaks."""
+        return {"variables": self._existing({*self.counters, *self._body.flags})}
+
+    def end(self, notes: list[dict[str, Any]]) -> None:
+        self._check_others()
+        for text, value in notes[0]["variables"].items() if notes else ():
+            frames.assign(self._frame, text, value)
+
+
+def _fingerprints(module: Any, model: Any) -> list[int]:
+    """Sums those of a module's tensors that the model does not have."""
+    known = {id(each) for each in model.state_dict(keep_vars=True).values()}
+    tensors = (each for each in module.state_dict(keep_vars=True).values() if isinstance(each, torch.Tensor))
+    return [fingerprint(each) for each in tensors if id(each) not in known]

@@ -1,0 +1,10 @@
+import importlib
+import importlib.util
+
+from tests.pytorch.scripts import SCRIPTS, loops, state
+
+__all__ = ["SCRIPTS", "loops", "state"]
+
+for module, package in (("modules", "lightning"), ("trainers", "transformers")):
+    if importlib.util.find_spec(package):  # `make test-gpu` has PyTorch alone
+        importlib.import_module(f"tests.pytorch.scripts.{module}")

@@ -1,0 +1,124 @@
+"""Loops whose models hold more than parameters with a gradient."""
+
+import copy
+
+import torch
+from torch import nn, optim
+
+from psserver.torch import join
+from tests.pytorch.scripts import DEVICE, X, Y, error, line, loader, loss_of, near, script, step
+
+
+def train(model, rate=0.03, epochs=6, data=None):
+    job = join(model.to(DEVICE), optimizer := optim.SGD(model.parameters(), rate))
+    for _ in job.epochs(epochs):
+        for x, y in job.batches(data or loader()):
+            step(model, optimizer, x, y)
+    return model
+
+
+@script(core=("shared",))
+def batch_norm():
+    model = train(nn.Sequential(norm := nn.BatchNorm1d(4, momentum=0.02), nn.Linear(4, 1)), 0.02, 6, loader(3 * X + 5))
+    figures = {"mean": near(norm.running_mean, 0.9), "variance": near(norm.running_var, 4), "momentum": norm.momentum}
+    return figures | {"count": int(norm.num_batches_tracked), "loss": near(loss_of(model.eval(), 3 * X + 5, Y), 0.4)}
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        for name, first in {"rows": 0, "total": 0.0, "slow": 0.0, "largest": -9.0, "place": 0}.items():
+            self.register_buffer(name, torch.tensor(first))
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+    def forward(self, x):
+        if self.training:
+            self.rows += len(x)
+            self.total += x.square().sum()
+            self.slow = 0.99 * self.slow + 0.01
+            self.largest = torch.maximum(self.largest, x.max())
+            self.place.add_(1).remainder_(7)
+        return super().forward(x)
+
+
+@script(core=("shared",))
+def buffers_of_each_kind():
+    model = train(Counting(), epochs=4)
+    exact = {"rows": int(model.rows), "largest": float(model.largest), "in range": 0 <= int(model.place) < 7}
+    return exact | {"total": near(model.total, 1), "slow": near(model.slow, 0.01), "mask": model.mask.tolist()}
+
+
+@script()
+def tied_weights():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1))
+    model[1].weight = model[0].weight
+    return {"error": error(train(model, 0.01, 10), 0.03), "tied": model[0].weight is model[1].weight}
+
+
+@script(repeats=False)
+def bfloat16():
+    model = train(nn.Linear(4, 1, dtype=torch.bfloat16), data=loader(X.bfloat16(), Y.bfloat16()))
+    return {"dtype": str(model.weight.dtype), "error": error(model.float())}
+
+
+@script()
+def compiled():
+    model = train(torch.compile(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), backend="aot_eager"), 0.02)
+    return {"error": error(model._orig_mod)}
+
+
+@script()
+def spectral_norm():
+    model = train(nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 1)), 0.01, 8)
+    return {"error": error(model, 0.03)}
+
+
+@script(repeats=False)
+def dropout():
+    return {"error": error(train(nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.1), nn.Linear(32, 1)), 0.01), 0.04)}
+
+
+def with_teacher(give_both):
+    teacher = copy.deepcopy(model := line()).requires_grad_(False)
+    job = join([model, teacher] if give_both else model, optimizer := optim.SGD(model.parameters(), 0.05))
+    for _ in job.epochs(5):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+            for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+                slow.data.lerp_(fast.data, 0.015)
+    return {"teacher": error(teacher, 0.03)}
+
+
+script("teacher", core=("shared",))(lambda: with_teacher(True))
+script("teacher_that_join_was_not_given", refusal="changes teacher, which join was not given", killed_in=0)(
+    lambda: with_teacher(False)
+)
+
+
+@script(killed_in=4)
+def gan():
+    maker, critic = (
+        nn.Linear(4, 1).to(DEVICE),
+        nn.Sequential(nn.Linear(1, 16), nn.LeakyReLU(0.2), nn.Linear(16, 1)).to(DEVICE),
+    )
+    optimizers = [optim.Adam(each.parameters(), 0.01, (0.5, 0.99)) for each in (maker, critic)]
+    job, softplus = join([maker, critic], optimizers), nn.functional.softplus
+    for _ in job.epochs(16):
+        for x, y in job.batches(loader()):
+            real, made = 3 + 0.3 * y.to(DEVICE), maker(torch.randn_like(x).to(DEVICE))
+            optimizers[1].zero_grad()
+            (softplus(-critic(real)) + softplus(critic(made.detach()))).mean().backward()
+            optimizers[1].step()
+            optimizers[0].zero_grad()
+            softplus(-critic(made)).mean().backward()
+            optimizers[0].step()
+    return {"mean": near(maker(X.to(DEVICE)).mean(), 1.0)}
+
+
+@script()
+def embedding_of_which_few_rows_are_touched():
+    model, ids = nn.Embedding(4096, 1).to(DEVICE), torch.arange(480) % 40 * 100
+    first = model.weight.detach().clone()
+    train(model, 1.0, 8, loader(ids, ids[:, None] / 1000))
+    moved = (model.weight != first).any(1)
+    return {"moved": moved.nonzero().flatten().tolist(), "rows": near(model.weight[moved], 0.05)}
