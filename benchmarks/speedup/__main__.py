@@ -57,6 +57,10 @@ def _rounds(task: Task, machines: Machines, seeds: Sequence[int]) -> list[Run]:
     return [cluster.rounds(task.but(seed=seed), machines) | {"rate": task.rate} for seed in seeds]
 
 
+def _loop(task: Task, machines: Machines, seeds: Sequence[int]) -> list[Run]:
+    return [ddp.rounds(task.but(seed=seed), machines) | {"rate": task.rate} for seed in seeds]
+
+
 def _tuned(task: Task, train: Callable[[Task], Run], seeds: Sequence[int]) -> list[Run]:
     rate = alone.best_rate(lambda rate: train(task.but(rate=rate))["loss"], 2 * task.rate)
     return [train(task.but(rate=rate, seed=seed)) | {"rate": rate} for seed in seeds]
@@ -65,9 +69,11 @@ def _tuned(task: Task, train: Callable[[Task], Run], seeds: Sequence[int]) -> li
 def peers(task: Task, machines: Machines, seeds: Sequence[int]) -> dict[str, list[Run]]:
     runs = {
         "psserver, rounds": _rounds(task, machines, seeds),
+        "psserver, a PyTorch loop": _loop(task, machines, seeds),
         "psserver, step by step": _tuned(task, partial(cluster.step_by_step, machines=machines), seeds),
     }
-    for name, hook in (("PyTorch DDP with PowerSGD", "powersgd"), ("PyTorch DDP", "plain")):
+    hooks = {"PyTorch DDP with PowerSGD": "powersgd", "Accelerate's LocalSGD": "localsgd", "PyTorch DDP": "plain"}
+    for name, hook in hooks.items():
         # Its result does not depend on timing, so one run on the links gives the time of all.
         quick = partial(ddp.train, machines=machines._replace(megabits=None), hook=hook)
         untimed = _tuned(task.but(step_seconds=0.0), quick, seeds)
@@ -84,13 +90,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=["cnn", "mlp"], default=["cnn", "mlp"])
     parser.add_argument("--seeds", nargs="+", type=int, default=alone.SEEDS)
     parser.add_argument("--scale", type=int, choices=[1, 2], default=1, help="2 if a step takes over 10 ms of CPU")
+    parser.add_argument("--pytorch", action="store_true", help="train a PyTorch loop in place of a Keras model")
     parser.add_argument("--plot", metavar="PNG", help="of the peers")
     args = parser.parse_args()
     for name in args.cases:
         settings = [CASES.get(name, Case()).of(model, args.scale) for model in args.models]
         if name != "peers":
             for task, machines in settings:
-                report(name, task, _rounds(task, machines, args.seeds))
+                report(name, task, (_loop if args.pytorch else _rounds)(task, machines, args.seeds))
             continue
         runs = {task: peers(task, machines, args.seeds) for task, machines in settings}
         if args.plot:

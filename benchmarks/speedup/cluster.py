@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 from benchmarks.harness import FASHION, IMPORTABLE, ONE_THREAD, command, star, started
 from benchmarks.speedup.task import Task, recorded
 from psserver.config.security import TOKEN_VARIABLE
+
+SLOWDOWN = "SPEEDUP_SLOWDOWN"  # tells a script's copy how many times as long its steps are to take
 
 _MODELS = Path(__file__).with_name("models.py")
 
@@ -35,6 +38,28 @@ def step_by_step(task: Task, machines: Machines) -> dict[str, Any]:
     """With the best flags that were found for it."""
     flags = ("--codec=topk", "--local-steps=4", f"--learning-rate={task.rate}", "--schedule=cosine")
     return recorded(f"steps-{machines.name}-{task.name}", lambda: train(task, machines, "sleeping", flags))
+
+
+def script(path: str, arguments: Sequence[object], machines: Machines, **variables: str) -> dict[str, Any]:
+    """Runs a script's copies with default flags. Returns the JSON of the chief's last line, and the job's summary."""
+    count, environment = len(machines.slowdowns), os.environ | ONE_THREAD | IMPORTABLE | variables
+    environment |= {TOKEN_VARIABLE: secrets.token_hex()}
+    with star(1 + count, machines.megabits) as (_, hosts), contextlib.ExitStack() as stack:
+        out, spec = stack.enter_context(tempfile.TemporaryDirectory()), f"--cluster-spec={hosts[0].address}"
+        ps = command("ps-daemon", spec, "--model=none", f"--workers={count}", f"--out={out}")
+        stack.enter_context(started([*hosts[0].ps, *ps], env=environment))
+        copy = [sys.executable, "-m", "psserver.launch.script", spec, f"--script={path}", f"--copies={count}"]
+        copy += ["--launch=benchmark", "--device=cpu", *(f"--argument={each}" for each in arguments)]
+        copies = []
+        for index, (host, slowdown) in enumerate(zip(hosts[1:], machines.slowdowns, strict=True)):
+            own = {"env": environment | {SLOWDOWN: str(slowdown)}, "stdout": subprocess.PIPE}
+            copies.append(stack.enter_context(started([*host.ps, *copy, f"--index={index}"], **own)))
+        output, _ = copies[0].communicate()
+        if copies[0].returncode:
+            raise RuntimeError(f"the chief failed:\n{output}")
+        return dict(json.loads(output.splitlines()[-1])) | {
+            "summary": json.loads(Path(out, "summary.json").read_text())
+        }
 
 
 def train(task: Task, machines: Machines, function: str, flags: Sequence[str]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""The task under PyTorch's DistributedDataParallel, plain or with PowerSGD. As a module, it is one rank."""
+"""The task as a PyTorch loop: under DDP, plain or with PowerSGD, under Accelerate's LocalSGD, and in rounds.
+
+As a module, it is one rank or one copy.
+"""
 
 import contextlib
 import json
@@ -11,15 +14,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import ONE_THREAD, star, started
+from benchmarks.speedup import cluster
 from benchmarks.speedup.cluster import Machines
 from benchmarks.speedup.task import BATCH, SAMPLES, Task, data, recorded, scores
 
 _POWERSGD_RANK = 4
+_LOCAL_STEPS = 32  # between two of LocalSGD's averages, each of which takes five steps' time
 _FORWARD = 1 / 3  # of a step; the transfer may overlap all the rest
 
 
 def train(task: Task, machines: Machines, hook: str) -> dict[str, Any]:
-    """`hook` is `plain` or `powersgd`."""
+    """`hook` is `plain`, `powersgd` or `localsgd`."""
 
     def measure() -> dict[str, Any]:
         count = len(machines.slowdowns)
@@ -35,7 +40,17 @@ def train(task: Task, machines: Machines, hook: str) -> dict[str, Any]:
     return recorded(f"ddp-{hook}-{machines.name}-{task.name}", measure)
 
 
-def _model(name: str) -> Any:
+def rounds(task: Task, machines: Machines) -> dict[str, Any]:
+    def measure() -> dict[str, Any]:
+        run = cluster.script(__file__, [], machines, **task.as_environment())
+        summary = run.pop("summary")
+        curve = [(point["seconds"], point["loss"]) for point in summary["history"] if point.get("loss")]
+        return run | {"seconds": summary["train_seconds"], "curve": curve}
+
+    return recorded(f"loop-{machines.name}-{task.name}", measure)
+
+
+def model_of(name: str) -> Any:
     """That of models.py, with Keras's initializers and BatchNorm settings."""
     from torch import nn
 
@@ -55,43 +70,87 @@ def _model(name: str) -> Any:
     return nn.Sequential(*stack)
 
 
+def _inputs(x: Any) -> Any:
+    import torch
+
+    return torch.tensor(x, dtype=torch.float32)[:, None] / 255
+
+
+def _step(model: Any, optimizer: Any, rows: Any, seconds: float) -> float:
+    import torch
+
+    began, (x, y) = time.monotonic(), data("train")
+    optimizer.zero_grad()
+    loss = torch.nn.functional.cross_entropy(model(_inputs(x[rows])), torch.tensor(y[rows], dtype=torch.int64))
+    time.sleep(max(0.0, began + _FORWARD * seconds - time.monotonic()))
+    loss.backward()
+    optimizer.step()
+    time.sleep(max(0.0, began + seconds - time.monotonic()))
+    return float(loss.item())
+
+
+def _scores(model: Any) -> dict[str, float]:
+    import torch
+
+    with torch.no_grad():
+        return scores(lambda x: model.eval()(_inputs(x)).softmax(1).numpy())
+
+
+def _copy(task: Task) -> None:
+    import torch
+
+    from psserver.torch import join
+
+    torch.manual_seed(task.seed)
+    optimizer = torch.optim.Adam((model := model_of(task.model)).parameters(), task.rate, eps=1e-7, fused=True)
+    job = join(model, optimizer, schedule := torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps))
+    data("train")
+    for _ in job.epochs(int(task.epochs)):
+        for rows in job.batches(torch.randperm(SAMPLES).split(BATCH)):
+            loss = _step(model, optimizer, rows.numpy(), task.step_seconds * int(os.environ[cluster.SLOWDOWN]))  # noqa: F841
+            schedule.step()
+    print(json.dumps(_scores(model) if job.is_chief else {}))
+
+
 def _rank(task: Task, address: str, rank: int, count: int, hook: str) -> None:
     import torch
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-    def inputs(x: Any) -> Any:
-        return torch.tensor(x, dtype=torch.float32)[:, None] / 255
 
     torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=count)
     torch.manual_seed(task.seed)
     # PowerSGD gets one bucket: on Gloo, the collectives of two can start in a different order on each rank.
     buckets: dict[str, Any] = {"bucket_cap_mb": 100} if hook == "powersgd" else {}
-    model = torch.nn.parallel.DistributedDataParallel(_model(task.model), forward_sync_buffers=False, **buckets)
-    x, y = data("train")
+    model = torch.nn.parallel.DistributedDataParallel(model_of(task.model), forward_sync_buffers=False, **buckets)
     if hook == "powersgd":
         model.register_comm_hook(powerSGD_hook.PowerSGDState(None, _POWERSGD_RANK, 2), powerSGD_hook.powerSGD_hook)
+    averaging: Any = contextlib.nullcontext()
+    if hook == "localsgd":
+        import accelerate
+
+        os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        os.environ |= dict(zip(("MASTER_ADDR", "MASTER_PORT"), address.split(":"), strict=True))
+        averaging = accelerate.LocalSGD(accelerate.Accelerator(cpu=True), model, _LOCAL_STEPS)
     orders = [np.random.default_rng([task.seed, epoch]).permutation(SAMPLES) for epoch in range(int(task.epochs))]
     batches = [order[rank::count][at : at + BATCH] for order in orders for at in range(0, SAMPLES // count, BATCH)]
     optimizer = torch.optim.Adam(model.parameters(), task.rate, eps=1e-7, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    data("train")
     torch.distributed.barrier()
     start, marks = time.monotonic(), []
-    for rows in batches:
-        began = time.monotonic()
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(inputs(x[rows])), torch.tensor(y[rows], dtype=torch.int64))
-        time.sleep(max(0.0, began + _FORWARD * task.step_seconds - time.monotonic()))
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        time.sleep(max(0.0, began + task.step_seconds - time.monotonic()))
-        marks.append((time.monotonic() - start, loss.item()))
+    with averaging as local:
+        for rows in batches:
+            loss = _step(model, optimizer, rows, task.step_seconds)
+            schedule.step()
+            if local is not None:
+                local.step()
+            marks.append((time.monotonic() - start, loss))
     torch.distributed.barrier()
     if rank == 0:
-        with torch.no_grad():
-            final = scores(lambda x: model.module.eval()(inputs(x)).softmax(1).numpy())
-        print(json.dumps(final | {"seconds": marks[-1][0], "curve": marks}))
+        print(json.dumps(_scores(model.module) | {"seconds": marks[-1][0], "curve": marks}))
 
 
 if __name__ == "__main__":
-    _rank(Task.from_environment(), sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    if sys.argv[1:]:
+        _rank(Task.from_environment(), sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    else:
+        _copy(Task.from_environment())

@@ -15,6 +15,16 @@ def _sleep_until(deadline: float) -> float:
     return deadline
 
 
+def _padded(step: Any, data: Any, seconds: float) -> Any:
+    began = tf.timestamp()
+    with tf.control_dependencies([began]):
+        logs = step(tf.nest.map_structure(tf.identity, data))
+    with tf.control_dependencies(tf.nest.flatten(logs)):
+        slept = tf.numpy_function(_sleep_until, [began + seconds], tf.float64)
+    with tf.control_dependencies([slept]):
+        return tf.nest.map_structure(tf.identity, logs)
+
+
 @keras.saving.register_keras_serializable("speedup")
 class Padded(keras.Sequential):
     """Keras's own step under XLA, and then a sleep to the end of the task's step time."""
@@ -22,13 +32,10 @@ class Padded(keras.Sequential):
     step_seconds = 0.0
 
     def train_step(self, data: Any) -> Any:
-        began = tf.timestamp()
-        with tf.control_dependencies([began]):
-            logs = tf.function(super().train_step, jit_compile=True)(tf.nest.map_structure(tf.identity, data))
-        with tf.control_dependencies(tf.nest.flatten(logs)):
-            slept = tf.numpy_function(_sleep_until, [began + self.step_seconds], tf.float64)
-        with tf.control_dependencies([slept]):
-            return tf.nest.map_structure(tf.identity, logs)
+        return _padded(tf.function(super().train_step, jit_compile=True), data, self.step_seconds)
+
+    def test_step(self, data: Any) -> Any:
+        return _padded(super().test_step, data, self.step_seconds / 3)
 
 
 @keras.saving.register_keras_serializable("speedup")
