@@ -193,9 +193,7 @@ class Call:
         is_news, self._slots_serial = state.slots_serial != self._slots_serial, state.slots_serial
         decision.attachments = list(attachments)
         if is_news or decision.ends or (merged is None and continues):
-            if (slots := replica.state.pack(even_if_new=is_news)) is not None:
-                attach(worker.session, OPTIMIZER, slots)
-                decision.attachments.append(OPTIMIZER)
+            decision.attachments += self._attach_slots(even_if_new=is_news)
         elif driver is not None and driver.slots.is_due() and replica.state.own_counts().any():
             driver.slots.pack()()
         state.generators = self._generators().states()
@@ -218,6 +216,12 @@ class Call:
             worker.decide(decision)
         self._has_ended = decision.ends
         self._files.after_decision()
+
+    def _attach_slots(self, *, even_if_new: bool) -> list[str]:
+        if (slots := self._trainer.replica.state.pack(even_if_new=even_if_new)) is None:
+            return []
+        attach(self._worker.session, OPTIMIZER, slots)
+        return [OPTIMIZER]
 
     def _places(self) -> list[Path]:
         own = self._changes.reached(self._changes.roots.keys() - {"model", "data"})

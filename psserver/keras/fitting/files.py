@@ -6,11 +6,13 @@ import re
 import tempfile
 import time
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 import idl
@@ -59,13 +61,22 @@ class ModelFiles:
         with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
             try:
                 with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
-                    self._model.save(path := Path(folder, "model.keras"))
+                    path = _saved(self._model, Path(folder))
             except Exception as error:  # whatever the user's layers raise
                 if idl.ModelFile.TEMPLATE in kinds:
                     log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))
                 return
             for kind in kinds:
                 self._worker.store_model(path, kind)
+
+
+def _saved(model: Any, folder: Path) -> Path:
+    """Writes a .keras file. Keras would build its archive in memory, optimizer and all."""
+    keras.saving.save_model(model, parts := folder / "model", zipped=False)
+    with zipfile.ZipFile(path := folder / "model.keras", "w") as archive:
+        for part in sorted(each for each in parts.rglob("*") if each.is_file()):
+            archive.write(part, part.relative_to(parts))
+    return path
 
 
 def named_places(reached: Iterable[tuple[graph.Path, object]]) -> list[Path]:

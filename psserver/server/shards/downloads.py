@@ -18,7 +18,7 @@ from psserver.wire.blobs import Encoded
 from psserver.wire.codecs import ADDITIVE, LOW_BIT
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
-_SETTLING_STEPS = 2  # for which a row that has changed stays in the view's deltas
+_SETTLED = 1e-3  # of the mean square of a round's new rows: what the view may lack of any other
 
 
 def _step_held(weights: PublishedWeights, request: idl.Download) -> int:
@@ -49,6 +49,15 @@ def _rows_since(weights: PublishedWeights, position: int, step: int) -> Array | 
     if position not in weights.row_steps:
         return None
     marks = weights.row_steps[position] > step
+    return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
+
+
+def _unsettled(change: Array, new: Array | None) -> Array | None:
+    """Marks the `new` rows, and those of which a codec has left much out, if they are few."""
+    if new is None:
+        return None
+    squares = np.einsum("ij,ij->i", change, change)
+    marks = new | (squares > _SETTLED * (squares[new].mean() if new.any() else squares.max()))
     return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
 
 
@@ -127,10 +136,10 @@ class SharedView:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    marks = _rows_since(weights, position, max(self._copied, self._step - _SETTLING_STEPS))
-                    rows = ... if marks is None else marks
-                    change = weights.arrays[position][rows] - view[rows]
-                    delta.append(blobs.encode(position, change, codec, stride, marks))
+                    change = weights.arrays[position] - view
+                    marks = _unsettled(change, _rows_since(weights, position, self._step))
+                    rows = change if marks is None else change[marks]
+                    delta.append(blobs.encode(position, rows, codec, stride, marks))
                     # The very code that clients run, so their views equal this one bit for bit.
                     blobs.read_into(view, delta[-1].section, delta[-1].joined())
             self._log.append((self._step, delta))

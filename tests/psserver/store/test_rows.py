@@ -33,7 +33,7 @@ def test_rows_travel_alone_and_take_the_whole_of_their_momentum(codec):
     sections = downloads.raw_sections if codec == idl.Codec.RAW else encoder.sections
     first, expected = shard.weights.arrays[0], np.zeros((6400, 16))
     held = [array for _, array in sorted(decoded(sections(shard.weights, idl.Download(codec=codec)))[0].items())]
-    for step in range(8):
+    for step in range(20):
         delta = np.zeros((6400, 16), np.float32)
         delta[step % 3 :: 100] = np.random.default_rng(step).normal(size=(64, 16)) * (step < 4)
         arrays, size = decoded(encode_in_place(LAYOUT, {0: delta}, codec))
