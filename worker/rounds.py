@@ -19,6 +19,7 @@ from psserver.optim.optimizers import Optimizer
 from psserver.optim.schedule import Schedule
 from psserver.tensors.layout import Array
 from psserver.wire import codecs
+from worker.read_ahead import ReadAhead
 
 log = logging.getLogger("psserver.worker")
 
@@ -79,9 +80,10 @@ def train(session: Session, trainer: RoundTrainer, own: Job, ps: Job) -> int:
     driver = RoundDriver(session, trainer.replica, size, seconds, codec=codec, overlap=not own.blocking)
     steps_per_epoch = math.ceil(len(data.train) / ps.batch_size)
     trainer.replica.last_step = steps_per_epoch * (ps.epochs or 0)
+    ahead = ReadAhead(lambda start, stop: trainer.batch(data.leased(start, stop, ps.seed)))
     for start, stop, progress, workers in driver.batches():
         with stopwatch.measure("data"):
-            batch = trainer.batch(data.leased(start, stop, ps.seed))
+            batch = ahead.batch((start, stop), driver.next_batch())
         epoch, place = divmod(progress, len(data.train))
         with stopwatch.measure("compute"):
             trainer.train(batch, epoch * steps_per_epoch + place // ps.batch_size, workers)

@@ -41,6 +41,10 @@ class Holdings:
         """The start of each batch that `take` will give."""
         return (start for lease in self._untrained for start in range(lease.start, lease.stop, size))
 
+    def peek(self, size: int) -> tuple[int, int] | None:
+        """Gives what `take` would, and leaves it."""
+        return next(((lease.start, min(lease.start + size, lease.stop)) for lease in self._untrained), None)
+
     def cut(self) -> list[idl.Lease]:
         """What has been taken since the last cut, for a delta to commit."""
         fronts, self._unsent = list(self._unsent.values()), {}

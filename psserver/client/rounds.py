@@ -105,6 +105,10 @@ class RoundDriver:
         """Gives the start of each batch that the worker holds."""
         return self._holdings.upcoming(self._batch_size)
 
+    def next_batch(self) -> tuple[int, int] | None:
+        """Gives the start and the stop of the first of them."""
+        return self._holdings.peek(self._batch_size)
+
     def merged_weights(self, *, exactly: bool = True) -> list[Array]:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
         weights, lossy = list(self._session.download().values()), self._lossy()
