@@ -13,6 +13,7 @@ import torch
 
 from psserver.config.usercode import is_own_file
 from psserver.torch import schedules
+from psserver.torch.tensors import fingerprint, tensors_beside
 from psserver.torch.values import attributes_of, is_plain, put_attributes, refill, sendable
 
 _LEAVING = ("POP_TOP", "POP_ITER", "END_FOR")
@@ -56,13 +57,17 @@ def assign(frame: FrameType, target: str, value: Any) -> None:
         frame.f_globals[target] = value
 
 
+def _mark(kind: str, kept: Any) -> str:
+    return repr(list(map(fingerprint, kept.values())) if kind == "module" else kept)
+
+
 class Variables:
     """What a loop over epochs keeps from one to the next, such as its best score, for a copy that starts again."""
 
     def __init__(self, frame: FrameType, named: Collection[str], model: Any) -> None:
         """`named` are the variables that the loop's text has. Other functions may change a global number too."""
         self._frame, self._named, self._model = frame, named, model
-        self._first = {name: repr(kept) for name, kept in self._all().items() if kept[0] not in ("weights", "model")}
+        self._first = {name: _mark(*kept) for name, kept in self._all().items() if kept[0] not in ("weights", "model")}
 
     def _values(self) -> dict[str, Any]:
         scope = {**self._frame.f_globals, **self._frame.f_locals}
@@ -80,12 +85,10 @@ class Variables:
         if self._is_weights(value):
             return "weights", dict(value)
         if isinstance(value, torch.nn.Module):
-            is_copy = type(value) is type(self._model) and value is not self._model
-            return (
-                ("model", dict(value.state_dict()))
-                if is_copy and value.state_dict().keys() == self._model.state_dict().keys()
-                else None
-            )
+            if not (own := tensors_beside(value, self._model)):
+                return None
+            is_copy = type(value) is type(self._model) and value.state_dict().keys() == self._model.state_dict().keys()
+            return ("model", dict(value.state_dict())) if is_copy else ("module", own)
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return "scheduler", schedules.state_of(value)
         if isinstance(value, torch.amp.GradScaler):
@@ -109,7 +112,7 @@ class Variables:
         return {
             name: kept
             for name, kept in self._all().items()
-            if name not in self._first or repr(kept) != self._first[name]
+            if name not in self._first or _mark(*kept) != self._first[name]
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -126,6 +129,8 @@ class Variables:
                 continue
             elif kind == "scheduler":
                 schedules.restore(old, kept)
+            elif kind == "module":
+                old.load_state_dict(kept, strict=False)
             elif kind == "state":
                 old.load_state_dict(kept)
             elif kind == "attributes":

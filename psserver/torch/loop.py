@@ -46,6 +46,10 @@ class _Iterable:
     def __len__(self) -> int:
         return len(self._sized)
 
+    def __getattr__(self, name: str) -> Any:
+        """Stands in for the loader, whose `dataset` and `batch_size` a loop often reads."""
+        return getattr(self._sized, name)
+
 
 class SharedLoop:
     def __init__(self, model: Any, optimizer: Any, scheduler: Any, cluster: Source | None) -> None:

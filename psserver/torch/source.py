@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from psserver.torch.totals import APPEND, MAX, MIN, SUM
 
 _PURE = (
-    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp),
+    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.IfExp),
     *(ast.expr_context, ast.cmpop, ast.boolop, ast.operator, ast.unaryop),
 )
 
@@ -33,6 +33,9 @@ class Body(NamedTuple):
     stepped: set[str]  # whose `step` it calls at every batch
     exits: list[Exit]
     exits_by_index: bool  # in some other way
+    entry_sums: set[str]  # the arrays to whose entries it adds, and which it does not read
+    memories: set[str]  # those whose entries it both writes and reads, by an index of the batch's
+    wrapper: str | None  # a function around the batches that counts or pairs them
 
 
 @functools.lru_cache(maxsize=64)
@@ -83,6 +86,39 @@ def _leaves(node: ast.AST) -> bool:
     return isinstance(node, ast.Break | ast.Return) or any(map(_leaves, ast.iter_child_nodes(node)))
 
 
+def _test_of(statements: list[ast.stmt]) -> ast.expr:
+    """Makes the test by which these statements leave the loop, through any nested `if`."""
+    tests: list[ast.expr] = [ast.Constant(False)]
+    for each in filter(_leaves, statements):
+        if isinstance(each, ast.If):
+            tests.append(ast.IfExp(each.test, _test_of(each.body), _test_of(each.orelse)))
+        else:  # what any other block does is not known
+            tests.append(ast.Constant(True) if isinstance(each, ast.Break | ast.Return) else ast.Yield())
+    return ast.fix_missing_locations(ast.BoolOp(ast.Or(), [*tests, tests[0]]))
+
+
+def _wrapper_of(loop: ast.For) -> str | None:
+    calls = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
+    inner = {each for call in calls if ast.unparse(call.func).endswith(".batches") for each in ast.walk(call)}
+    names = (ast.unparse(call.func).rpartition(".")[2] for call in calls if call not in inner)
+    return next((name for name in names if name in ("zip", "zip_longest", "islice")), None)
+
+
+def _written_by_entry(nodes: list[ast.AST], assigned: set[str]) -> tuple[set[str], set[str]]:
+    """Finds the `entry_sums` and the `memories`."""
+    entries = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name)
+    ]
+    added = {node.target for node in nodes if isinstance(node, ast.AugAssign) and _total_in(node)}
+    roots = {each.value for each in entries}
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and node not in roots}
+    by_batch = [each for each in entries if names_in([each.slice]) & assigned and ":" not in ast.unparse(each.slice)]
+    sums = names_in(roots) - names_in(each.value for each in entries if each not in added)
+    return sums - read, names_in(each.value for each in by_batch) & read - assigned
+
+
 def _index_of(loop: ast.For) -> tuple[str, Any] | None:
     counting = next((node for node in ast.walk(loop.iter) if _is_call_of(node, "enumerate")), None)
     if not (isinstance(counting, ast.Call) and isinstance(loop.target, ast.Tuple)):
@@ -113,13 +149,13 @@ def body_of(loop: ast.For) -> Body:
                 counters[text] = counted[text] = gain
         elif _leaves(statement):
             tests = [node.test for node in ast.walk(statement) if isinstance(node, ast.If) and _leaves(node)]
-            reads_index = index is not None and index[0] in names_in(tests)
-            parts = [part for test in tests for part in ast.walk(test)]
+            reads_index, test = index is not None and index[0] in names_in(tests), _test_of([statement])
+            parts = [part for each in (test, *tests) for part in ast.walk(each)]
             moving = {ast.unparse(part) for part in parts if isinstance(part, ast.expr)} & changing
             fixed = {text for text in counters if text.isidentifier()} | {index[0] if index else ""}
             is_pure = all(isinstance(part, _PURE) or _is_call_of(part, "len") for part in parts)
-            if isinstance(statement, ast.If) and len(tests) == 1 and is_pure and moving and moving <= fixed:
-                exits.append(Exit(_compiled(statement.test), reads_index, dict(counted), not has_trained))
+            if is_pure and moving and moving <= fixed:
+                exits.append(Exit(_compiled(test), reads_index, dict(counted), not has_trained))
             else:
                 exits_by_index |= reads_index and moving == {index[0] if index else ""}
         has_trained |= any(
@@ -133,7 +169,10 @@ def body_of(loop: ast.For) -> Body:
     stepped = {ast.unparse(each.value) for each in calls if isinstance(each, ast.Attribute) and each.attr == "step"}
     constants = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant))
     flags = {ast.unparse(target) for node in constants for target in node.targets if isinstance(node.value.value, bool)}  # type: ignore[attr-defined]
-    return Body(totals, counters, flags, _carried_over(loop) - totals.keys(), index, stepped, exits, exits_by_index)
+    carried_over, (sums, memories) = _carried_over(loop) - totals.keys(), _written_by_entry(nodes, assigned)
+    return Body(
+        totals, counters, flags, carried_over, index, stepped, exits, exits_by_index, sums, memories, _wrapper_of(loop)
+    )
 
 
 def _carried_over(loop: ast.For) -> set[str]:

@@ -196,6 +196,13 @@ def _is_viewable(tensor: Any) -> bool:
     return bool(tensor.device.type == "cpu" and str(tensor.dtype) == f"torch.{_dtype(tensor)}")
 
 
+def tensors_beside(module: Any, model: Any) -> dict[str, Any]:
+    """Lists those of a module's tensors that the model does not have."""
+    known = {id(each) for each in model.state_dict(keep_vars=True).values()}
+    state = module.state_dict(keep_vars=True).items()
+    return {name: each.detach() for name, each in state if isinstance(each, torch.Tensor) and id(each) not in known}
+
+
 def fingerprint(tensor: Any) -> int:
     """Sums a tensor's bits, on its own device."""
     kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]

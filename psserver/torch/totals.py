@@ -22,6 +22,11 @@ def of_attribute(rule: str, owner: Any, name: str) -> Total:
     return Total(rule, lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
+def of_array(get: Callable[[], Any]) -> Total:
+    """Sums in place, since the array may be a caller's."""
+    return Total(SUM, get, lambda value: get().__setitem__(..., value))
+
+
 def of_metric(name: str, metric: Any) -> dict[str, Total]:
     """Lists the states of a TorchMetrics metric that have a fixed size."""
     rules = {state: _OF_TORCHMETRICS.get(getattr(how, "__name__", "")) for state, how in metric._reductions.items()}

@@ -2,20 +2,23 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Set
 from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from psserver.errors import InputError
 from psserver.torch import frames, source, totals
-from psserver.torch.tensors import fingerprint
+from psserver.torch.tensors import fingerprint, tensors_beside
 from psserver.torch.totals import Total, Totals
 from psserver.torch.values import is_number
 
 _CHECKED_AT = 8  # batches, after which a module that join was not given shows whether it changes
+_MOST_ENTRIES = 1 << 14  # of an array of sums, which goes with each round
 
 
 class WatchedLoop:
@@ -29,6 +32,12 @@ class WatchedLoop:
             for text, rule in self._body.totals.items()
             if (isinstance(values.get(text), list) if rule == totals.APPEND else is_number(values.get(text)))
         }
+        own = {each.data_ptr() for each in model.state_dict().values() if isinstance(each, torch.Tensor)}
+        arrays = {name: each for name, each in values.items() if _is_loose_array(each, own)}
+        whole = {text for text, rule in self._body.totals.items() if rule == totals.SUM} - self._body.counters.keys()
+        for name in arrays.keys() & (whole | self._body.entry_sums):
+            if name.isidentifier() and math.prod(arrays[name].shape) <= _MOST_ENTRIES:
+                found[name] = totals.of_array(partial(frames.read, frame, name))
         for name, metric in values.items():
             found |= totals.of_metric(name, metric) if totals.is_metric(metric) else {}
         self.totals, self._found = Totals(lambda: found), found
@@ -42,7 +51,21 @@ class WatchedLoop:
             if is_shared and isinstance(each, torch.nn.Module) and not totals.is_metric(each)
         }
         self._first = {name: look() for name, look in self._others.items()}
-        if is_shared and (states := sorted(self._body.carried_over & values.keys())):
+        if is_shared:
+            self._refuse_sharing(values.keys(), arrays.keys())
+
+    def _refuse_sharing(self, existing: Set[str], arrays: Set[str]) -> None:
+        if wrapper := self._body.wrapper:
+            raise InputError(
+                f"{wrapper} around job.batches would count only this copy's batches; "
+                f"put it inside, as in job.batches({wrapper}(...))"
+            )
+        if memories := sorted(self._body.memories & arrays):
+            raise InputError(
+                f"the loop keeps entries of {', '.join(memories)} for later batches, but each copy would have only "
+                "those of its own; use one worker, or compute them between the epochs"
+            )
+        if states := sorted(self._body.carried_over & existing):
             raise InputError(
                 f"the loop carries {', '.join(states)} from one batch to the next, but the copies take turns with "
                 "the batches; use one worker, or longer windows with no state"
@@ -63,7 +86,7 @@ class WatchedLoop:
         if body.exits_by_index:
             raise InputError(
                 "the loop breaks by enumerate's index, which counts only this copy's batches; "
-                "test it in one plain `if`, or use a counter as in `step += 1`"
+                "test it against fixed numbers alone, or use a counter as in `step += 1`"
             )
         first, scope = frames.read(frame, body.enumerated[1]) if body.enumerated else 0, dict(frame.f_locals)
         for position in itertools.islice(itertools.count(), length or 10**6) if exits else ():
@@ -112,8 +135,12 @@ class WatchedLoop:
             frames.assign(self._frame, text, value)
 
 
+def _is_loose_array(value: object, of_model: Set[int]) -> bool:
+    """Says whether a value is an array that rounds do not carry."""
+    if isinstance(value, torch.Tensor):
+        return bool(value.ndim) and not value.requires_grad and value.data_ptr() not in of_model
+    return isinstance(value, np.ndarray) and bool(value.ndim) and value.dtype.kind in "iuf"
+
+
 def _fingerprints(module: Any, model: Any) -> list[int]:
-    """Sums those of a module's tensors that the model does not have."""
-    known = {id(each) for each in model.state_dict(keep_vars=True).values()}
-    tensors = (each for each in module.state_dict(keep_vars=True).values() if isinstance(each, torch.Tensor))
-    return [fingerprint(each) for each in tensors if id(each) not in known]
+    return list(map(fingerprint, tensors_beside(module, model).values()))

@@ -5,6 +5,7 @@ import itertools
 import math
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -132,6 +133,68 @@ def break_by_the_index():
             step(model, optimizer, x, y)
             rows += len(x)
     return {"error": error(model), "rows": rows}
+
+
+@script()
+def epoch_in_a_function_of_its_own():
+    def train(batches, confusion, *, is_trial):
+        signs = np.zeros(2)
+        for index, (x, y) in enumerate(batches):
+            step(model, optimizer, x, y)
+            signs += np.bincount(y[:, 0] > 0, minlength=2)
+            for first, label in zip(x[:, 0] > 0, y[:, 0] > 0, strict=True):
+                confusion[int(first), int(label)] += 1
+            if index % 25 == 24:
+                print(index * batches.batch_size, "of", len(batches.dataset))
+                if is_trial:
+                    break
+        return signs.tolist()
+
+    job, counts = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.04)), []
+    for epoch in job.epochs(4):
+        signs = train(job.batches(loader(shuffle=False)), confusion := torch.zeros(2, 2), is_trial=not epoch)
+        counts.append((signs, confusion.tolist()))
+    return {"error": error(model), "counts": counts}
+
+
+@script(killed_in=3)
+def average_over_the_epochs():
+    job = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.04))
+    average = optim.swa_utils.AveragedModel(model)
+    for _ in job.epochs(6):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+        average.update_parameters(model)
+    return {"error": error(average), "epochs": int(average.n_averaged)}
+
+
+@script(refusal="islice around job.batches")
+def first_batches_alone():
+    job = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.04))
+    for _ in job.epochs(4):
+        for x, y in itertools.islice(job.batches(loader()), 30):
+            step(model, optimizer, x, y)
+    return {"error": error(model, 0.04)}
+
+
+@script()
+def batches_in_pairs():
+    job, rows = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.04)), 0
+    for _ in job.epochs(4):
+        for x, y in job.batches(itertools.islice(zip(X.split(8), Y.split(8), strict=True), 50)):
+            step(model, optimizer, x, y)
+            rows += len(x)
+    return {"error": error(model), "rows": rows}
+
+
+@script(refusal="keeps entries of targets")
+def soft_labels():
+    job, targets = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.04)), Y.clone()
+    for _ in job.epochs(4):
+        for rows in job.batches(torch.randperm(480).split(8)):
+            step(model, optimizer, X[rows], targets[rows])
+            targets[rows] = 0.99 * targets[rows] + 0.01 * model(X[rows].to(DEVICE)).detach().cpu()
+    return {"error": error(model)}
 
 
 @script(killed_in=1)
