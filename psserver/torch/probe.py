@@ -64,7 +64,7 @@ class Probe:
         if old.shape == new.shape and not torch.equal(old, new):
             seen.insert(-1, seen[-1])
             gap = seen[-2] - seen[-3] if len(seen) > 2 else 1
-            is_in_forward, rule = self._by_trial(position)
+            is_in_forward, rule = self._by_trial(position, old)
             rule = rule if is_in_forward else self._by_fit(old, new)
             if rule is not None and rule.kind == idl.Rule.BLEND:
                 rule = rule._replace(blend=1 - (1 - rule.blend) ** (1 / gap))
@@ -93,7 +93,7 @@ class Probe:
         finally:
             restore()
 
-    def _by_trial(self, position: int) -> tuple[bool, Rule | None]:
+    def _by_trial(self, position: int, old: Any) -> tuple[bool, Rule | None]:
         """Returns whether the module's `forward` changes the tensor, and its rule if so."""
         place = self._tensors.places[position]
         if isinstance(place.owner, dict) or place.owner not in self._inputs:
@@ -109,18 +109,22 @@ class Probe:
 
             try:
                 values += [once := trial(values[0]), trial(once)]
+                if np.array_equal(values[0], once):  # as a maximum is, by a batch that it has seen
+                    before = old.to("cpu", torch.from_numpy(once).dtype).numpy()
+                    return not np.array_equal(before, trial(before)), None
                 rule = rule_of(*values)
                 if rule == Rule(idl.Rule.SUM) and once.dtype.kind == "i" and once.itemsize > 2:
                     rule = Rule() if (trial(np.full_like(once, FAR)) < FAR // 2).any() else rule
             except (RuntimeError, IndexError):  # as for an index that is out of range
                 return True, Rule()
-        return not np.array_equal(values[0], once), rule
+        return True, rule
 
     def _by_fit(self, old: Any, new: Any) -> Rule | None:
         if not new.is_floating_point():
             return Rule(idl.Rule.SUM) if new.dtype != torch.bool and bool((new >= old).all()) else None
         change = (new.double() - old.double()).flatten()
-        others = (place.tensor.detach() for place in self._tensors.places if place.tensor.shape == new.shape)
+        taught = (p for p in self._tensors.places if p.is_statistic or isinstance(p.tensor, torch.nn.Parameter))
+        others = (place.tensor.detach() for place in taught if place.tensor.shape == new.shape)
         for student in (each for each in others if each.data_ptr() != new.data_ptr() and each.device == new.device):
             gap = (student.double() - old.double()).flatten()
             blend = float(change @ gap / (gap @ gap))

@@ -65,9 +65,9 @@ def trainer_that_stops_early_and_loads_the_best():
         def on_epoch_begin(self, args, state, control, optimizer, **_):
             optimizer.param_groups[0]["maximize"] = optimizer.param_groups[1]["maximize"] = state.epoch >= 2
 
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "optim": "sgd", "learning_rate": 0.01}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "optim": "sgd", "learning_rate": 0.02}
     stopper = transformers.EarlyStoppingCallback(2)
     trainer, figures = train(
         0, [Jump(), stopper], num_train_epochs=20, eval_strategy="epoch", save_strategy="epoch", **best
     )
-    return figures | {"error": error(trainer.model, 0.15), "best": trainer.state.best_global_step}
+    return figures | {"error": error(trainer.model, 0.1), "best": trainer.state.best_global_step}
