@@ -4,6 +4,7 @@ It also tells what the training thread cannot: that it hangs in a callback, or h
 """
 
 import contextlib
+import gc
 import re
 import sys
 import threading
@@ -22,6 +23,19 @@ _HOOK = re.compile(r"on_\w+_(begin|end)")
 _OUTER_FRAMES, _INNER_FRAMES = 4, 4
 
 
+def _stack_of(thread: int) -> list[FrameType]:
+    """Lists another thread's frames, the outermost first."""
+    # Python 3.11 may collect garbage while it makes a frame's object. If the thread returns meanwhile, it crashes.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        innermost = sys._current_frames().get(thread)
+        return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+    finally:
+        if collects:
+            gc.enable()
+
+
 class CallbackWatch:
     """Finds, from another thread, the callback that the thread that made it stays in."""
 
@@ -32,8 +46,7 @@ class CallbackWatch:
 
     def look(self) -> idl.Callback | None:
         """Describes the call of a hook that was under way at the last look too."""
-        innermost = sys._current_frames().get(self._thread)
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+        frames = _stack_of(self._thread)
         hooks = [frame for frame in frames if _HOOK.fullmatch(frame.f_code.co_name)]
         if not hooks or hooks[0] is not self._hook:
             self._hook, self._since = hooks[0] if hooks else None, self._clock()

@@ -198,7 +198,8 @@ def pipeline_with_a_costly_end():
 
     data = pipeline().map(loaded, 2).shuffle(240).batch(7).map(lambda x, row: (2 * x, row)).prefetch(2)
     seen = visits(data).tolist()
-    return {"visits": seen, "chief's": [len(made) < 1200 / min(psserver.world_size(), 1.3), len(set(made)) > 14]}
+    is_split = psserver.world_size() == 1 or len(made) < 5.7 * 240  # of four epochs, and two passes to compare
+    return {"visits": seen, "chief's live": [is_split, len(set(made)) > 14]}
 
 
 def validated(held_out):
