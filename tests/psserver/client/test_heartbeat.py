@@ -21,12 +21,12 @@ def test_one_long_call_of_a_callback_is_told_from_many_short_ones():
 
 
 _RETURNING_WHILE_WATCHED = """
-import gc, os, sys, threading
+import gc, sys, threading, time
 from psserver.client.heartbeat import CallbackWatch
 
 class Garbage:
     def __del__(self):
-        os.stat(".")  # which lets the other thread run
+        time.sleep(0)  # which lets the other thread run
 
 def look():
     for _ in range(3000):
