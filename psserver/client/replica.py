@@ -31,6 +31,9 @@ class Replica(Protocol):
 
     def load_slots(self, data: Array) -> None: ...
 
+    def drop_momentum(self) -> None:
+        """Zeroes the optimizer's means of recent gradients, and keeps its other slots."""
+
     def squares(self) -> Array:
         """Gives the optimizer's second moments as one new array, without the bias of its first steps."""
 

@@ -156,7 +156,7 @@ class RoundDriver:
             self._accept(self._claim(pace, wanted=False), self._clock())
             session.download()  # before it holds any data, which would wait for this
             if self.is_new and self._plan.has_trained and self.state == idl.JobState.TRAINING:
-                self.slots.load()
+                self.slots.catch_up()
             self.is_new = False
         while self.state == idl.JobState.TRAINING and not self._holdings:
             self._accept(self._claim(pace), self._clock())

@@ -59,3 +59,8 @@ class SlotKeeper:
     def load(self) -> None:
         if (data := fetch(self._session, name=OPTIMIZER)) is not None and len(data):
             self._replica.load_slots(data)
+
+    def catch_up(self) -> None:
+        """Loads them for a worker that has missed some training. They may be too old for their momentum to hold."""
+        self.load()
+        self._replica.drop_momentum()

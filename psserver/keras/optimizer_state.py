@@ -129,6 +129,11 @@ class OptimizerState:
         slots = {id(slot): slot for each in self.optimizers for slot in each.variables if id(slot) not in settings}
         return [(slot, relative.get(key)) for key, slot in slots.items()]
 
+    def first_moments(self) -> list[Any]:
+        names, iterates = ("momentums", "_momentums", "_m"), set(map(id, self.iterates().values()))
+        slots = (slot for each in self.optimizers for name in names for slot in getattr(each, name, None) or ())
+        return [slot for slot in slots if isinstance(slot, keras.Variable) and id(slot) not in iterates]
+
     def second_moments(self) -> Iterator[tuple[Any, float]]:
         """Gives each slot of mean squares, and the share of its full value that its updates so far have built."""
         for optimizer, count in zip(self.optimizers, self.own_counts(), strict=True):

@@ -79,6 +79,10 @@ class KerasReplica:
     def load_slots(self, data: Array) -> None:
         self.state.unpack(data)
 
+    def drop_momentum(self) -> None:
+        for slot in self.state.first_moments():
+            variables.assign(slot, np.zeros(slot.shape, np.float32))
+
     def squares(self) -> Array:
         parts = [variables.view(slot).astype(np.float32).ravel() / share for slot, share in self.state.second_moments()]
         return np.concatenate([np.zeros(0, np.float32), *parts])

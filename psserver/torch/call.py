@@ -447,7 +447,7 @@ class Call:
                 f"training diverged in epoch {self.epoch}: the weights are not finite; lower the learning rate"
             )
         if driver.is_new:
-            driver.slots.load()
+            driver.slots.catch_up()
             driver.is_new = False
         records = [self._decoder().decode(json.loads(each)) for each in tallies]
         driver.load(self._merged)

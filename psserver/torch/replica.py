@@ -70,6 +70,12 @@ class TorchReplica(Tensors):
     def load_slots(self, data: Array) -> None:
         self.optimizers.unpack(data)
 
+    def drop_momentum(self) -> None:
+        for state in (state for each in self.optimizers.all for state in each.state.values()):
+            for name in ("exp_avg", "momentum_buffer"):
+                if isinstance(state.get(name), torch.Tensor):
+                    state[name].zero_()
+
     def squares(self) -> Array:
         parts = [
             (slot.detach().float().cpu() / share).numpy().ravel() for slot, share in self.optimizers.second_moments()

@@ -77,3 +77,15 @@ def test_models_own_test_step_gives_the_scores(data):
     expected = model.keras.evaluate(model.inputs(data.test.x), data.test.y, verbose=0, return_dict=True)
     scores = model.evaluate()
     assert (scores["test_loss"], scores["test_answer"]) == pytest.approx((expected["loss"], 42))
+
+
+def test_worker_that_catches_up_keeps_the_mean_squares_and_drops_the_momentum(data):
+    job = Job(f"{models.__file__}:small_relu", mode="rounds")
+    worker = RoundTrainer(job, *definition.for_job(job, data), Optimizer())
+    worker.warm_up([20], 2)
+    worker.train(worker.batch(data.train[:20]), 0, 2)
+    momentums, squares = worker.keras.optimizer._momentums, worker.replica.squares()
+    assert squares.any() and any(map(np.any, momentums))
+    worker.replica.drop_momentum()
+    assert not any(map(np.any, momentums))
+    np.testing.assert_array_equal(worker.replica.squares(), squares)

@@ -163,7 +163,7 @@ class Call:
         state, driver, chief = self._enter_epoch(status, epoch), self._driver, self._as_chief()
         assert driver is not None and self._feed is not None
         if driver.is_new:
-            driver.slots.load()
+            driver.slots.catch_up()
             driver.is_new = False
         if not self._has_own_seeds:
             self._reseed(state, status)

@@ -37,6 +37,9 @@ class Replica:
     def slots(self):
         return None
 
+    def drop_momentum(self):
+        pass
+
     def add(self, changes):
         for position, change in changes.items():
             self.arrays[position] += change
