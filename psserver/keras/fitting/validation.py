@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import keras
+import numpy as np
 import xxhash
 
 import idl
@@ -22,6 +23,10 @@ from psserver.tensors import buffers
 
 _CLAIM_SECONDS = 0.05  # of work in one range
 _TEST_HOOKS = ("on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end")
+
+
+def _as_tensor(part: Any) -> Any:
+    return keras.ops.convert_to_tensor(part) if isinstance(part, np.ndarray) and part.dtype.kind in "biuf" else part
 
 
 class Validation:
@@ -67,8 +72,16 @@ class Validation:
         return True
 
     def _test(self, batch: Any) -> Any:
+        """Scores a batch as `evaluate` does: the metrics add up, and `test_step` gets only the parts that it has."""
         getattr(self._model, "eval", bool)()  # on PyTorch
-        with with_attributes(self._model, {"reset_metrics": lambda: None}):  # so that they add up, as in `evaluate`
+        own, batch = self._model.test_function, keras.tree.map_structure(_as_tensor, batch)
+
+        def on_the_batch(*given: Any) -> Any:
+            *state, triples = given
+            batches = [each[: len(batch)] if isinstance(batch, tuple | list) else each[0] for each in triples]
+            return own(*state, batches if isinstance(triples, list) else iter(batches))
+
+        with with_attributes(self._model, {"reset_metrics": lambda: None, "test_function": on_the_batch}):
             return self._model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(batch), return_dict=True)
 
     def help(self, epoch: int) -> list[bytes] | None:

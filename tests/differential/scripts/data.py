@@ -202,10 +202,17 @@ def pipeline_with_a_costly_end():
     return {"visits": seen, "chief's live": [is_split, len(set(made)) > 14]}
 
 
+class OwnTestStep(keras.Sequential):
+    def test_step(self, *given):
+        x, y = given[-1]  # JAX has its state first
+        assert keras.ops.is_tensor(x) and keras.ops.is_tensor(y)
+        return super().test_step(*given)
+
+
 def validated(held_out):
     """Each score must be that of the model as it then is, on every row once."""
     own = []
-    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model = OwnTestStep([keras.Input((1,)), layers.Dense(1)])
     model.compile(keras.optimizers.SGD(1e-3), "mse", metrics=[Visits(), keras.metrics.RootMeanSquaredError("root")])
     note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: own.append(error(model, ZEROS, ROWS)))
     history = fit(model, ZEROS, ROWS, 4, 4, 0, [note], validation_data=held_out).history
