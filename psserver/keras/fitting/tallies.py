@@ -49,16 +49,17 @@ def values_of(model: Any) -> list[Array]:
     return [np.array(variables.view(variable)) for variable in model.metrics_variables]
 
 
+def users_variables(model: Any) -> set[int]:
+    """Gives the id of each variable that a metric of the user's updates by its own rule."""
+    metrics = (inner for metric in model.metrics for inner in _with_inner(metric))
+    own = (each for each in metrics if not type(each).update_state.__module__.startswith("keras."))
+    return {id(variable) for each in own for variable in each._variables}
+
+
 def find_rules(replica: KerasReplica, batch: Any, workers: int) -> list[str]:
     """Finds how each variable of the metrics combines. Keras's own are sums; a user's are tried on a batch."""
     model, own = replica.model, list(replica.model.metrics_variables)
-    metrics = [inner for metric in model.metrics for inner in _with_inner(metric)]
-    custom = {
-        id(v)
-        for each in metrics
-        if not type(each).update_state.__module__.startswith("keras.")
-        for v in each._variables
-    }
+    custom = users_variables(model)
     if not custom or not (suspects := [variable for variable in own if id(variable) in custom]):
         return [_SUM] * len(own)
     model.reset_metrics()

@@ -32,9 +32,9 @@ class Trainer:
         if keras.backend.backend() != "tensorflow" or not all(layer.built for layer in layers):
             step.build(sample, workers)  # otherwise it waits for what the first callbacks do, as under `model.fit`
         reached = [owner for _, owner in graph.walk({"model": model, "data": data})]
-        self._is_eager = keras.backend.backend() == "torch" or model.run_eagerly
+        self.is_eager = keras.backend.backend() == "torch" or model.run_eagerly
         of_model = (owner for _, owner in graph.walk({"model": model}) if not isinstance(owner, keras.Metric))
-        counters = numbers.assigned_by_steps(of_model) if self._is_eager else []
+        counters = numbers.assigned_by_steps(of_model) if self.is_eager else []
         self.replica = KerasReplica(model, step, [*_other_variables(model, reached), *counters])
         settings = {id(v) for each in step.optimizers for v in graph.members(each).values() if graph.is_variable(v)}
         self.carried = {id(owner) for owner in reached if graph.is_variable(owner)} - settings  # or each copy's own
@@ -80,7 +80,7 @@ class Trainer:
             with_gradient = {
                 id(v) for v in own if id(v.get() if isinstance(v, variables.Foreign) else v) in step.has_gradient
             }
-            if not self._is_eager or self._steps >= _TELLING_STEPS:
+            if not self.is_eager or self._steps >= _TELLING_STEPS:
                 trained = with_gradient | {id(v) for v in own if v.trainable and isinstance(v, variables.Foreign)}
         return roles.layout_of(self.model, own, trained)
 
@@ -90,7 +90,7 @@ class Trainer:
         compiled = shapes in self._shapes or len(self._shapes) >= _COMPILED_SHAPES
         if not compiled:
             self._shapes.add(shapes)
-        if self._is_eager and workers > 1 and not self._has_checked_metrics:
+        if self.is_eager and workers > 1 and not self._has_checked_metrics:
             self._has_checked_metrics = True
             with tallies.refusing_python_state(self.model):
                 self.replica.train(batch, step, workers)

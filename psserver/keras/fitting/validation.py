@@ -44,11 +44,14 @@ class Validation:
     @functools.cached_property
     def _is_hooked(self) -> bool:
         """Whether the user's own code takes part in a validation, or could change its data."""
+        # Its own `test_step` could collect in Python, or update a metric whose rule no training step shows.
+        is_open_ended = self._trainer.is_eager or bool(tallies.users_variables(self._model))
         changes, parts = self._changes, set(map(id, keras.tree.flatten(self._arguments.held_out)))
         reached = (owner for _, owner in changes.reached(changes.roots.keys() - {"model", "data"}))
         return (
             any(hooks.has_own(callback, _TEST_HOOKS) for callback in self._arguments.callbacks)
             or any(id(each) in parts - {id(None)} for owner in reached for each in graph.members(owner).values())
+            or (is_open_ended and definition.overrides(self._model, "test_step"))
             or any(definition.overrides(self._model, name) for name in ("evaluate", "test_on_batch"))
         )
 

@@ -202,17 +202,10 @@ def pipeline_with_a_costly_end():
     return {"visits": seen, "chief's live": [is_split, len(set(made)) > 14]}
 
 
-class OwnTestStep(keras.Sequential):
-    def test_step(self, *given):
-        x, y = given[-1]  # JAX has its state first
-        assert keras.ops.is_tensor(x) and keras.ops.is_tensor(y)
-        return super().test_step(*given)
-
-
 def validated(held_out):
     """Each score must be that of the model as it then is, on every row once."""
     own = []
-    model = OwnTestStep([keras.Input((1,)), layers.Dense(1)])
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
     model.compile(keras.optimizers.SGD(1e-3), "mse", metrics=[Visits(), keras.metrics.RootMeanSquaredError("root")])
     note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: own.append(error(model, ZEROS, ROWS)))
     history = fit(model, ZEROS, ROWS, 4, 4, 0, [note], validation_data=held_out).history
@@ -227,6 +220,54 @@ def validated(held_out):
 
 script("validation_of_arrays", core=("shared",))(lambda: validated((ZEROS.copy(), ROWS.copy())))
 script("validation_of_a_pipeline")(lambda: validated(pipeline().shuffle(99).map(lambda *row: row).batch(7)))
+
+
+class OwnTestStep(keras.Sequential):
+    def test_step(self, *given):
+        x, y = given[-1]  # JAX has its state first
+        assert keras.ops.is_tensor(x) and keras.ops.is_tensor(y)
+        return super().test_step(*given)
+
+
+@script(core=("shared",))
+def own_test_step():
+    model = OwnTestStep([keras.Input((4,)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.04), "mse")
+    history = fit(model, X, Y, 8, 3, 0, validation_data=(X.copy(), Y.copy())).history
+    return {"gap": near(history["val_loss"][-1] - error(model), 1e-5)}
+
+
+@script(backends=("tensorflow", "torch"))
+def maximum_that_only_validation_updates():
+    class Largest(keras.Metric):
+        def __init__(self):
+            super().__init__(name="largest")
+            self.value = self.add_variable((), "zeros")
+
+        def update_state(self, y):
+            self.value.assign(keras.ops.maximum(self.value, keras.ops.max(y)))
+
+        def result(self):
+            return self.value
+
+    class Watchful(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.largest = layers.Dense(1), Largest()
+
+        def call(self, x):
+            return self.dense(x)
+
+        def compute_metrics(self, *_, **__):
+            return {}
+
+        def test_step(self, data):
+            self.largest.update_state(data[1])
+            return {"largest": self.largest.result()}
+
+    (model := Watchful()).compile(keras.optimizers.SGD(0.04), "mse")
+    history = fit(model, X, Y, 8, 3, 0, validation_data=(X.copy(), Y.copy())).history
+    return {"largest": near(history["val_largest"], 1e-6)}
 
 
 @script(core=("shared",))
