@@ -55,34 +55,14 @@ def _throughput(kind: str, epochs: int) -> dict[str, float]:
 
         pairs = list(zip(x[:rows], y[:rows], strict=True))
         given = [DataLoader(pairs, BATCH, True, num_workers=1, collate_fn=lambda own: _slowly(default_collate(own)))]
-    model, marks, ends = models.of(Task("mlp", "adam", 0.001, epochs, 0, _STEP_SECONDS)), [], []
-
-    class Clock(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            if not marks:
-                marks.append(time.monotonic())
-
-        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            ends.append(time.monotonic())
-
-    fit(
-        model,
-        *given,
-        epochs=epochs,
-        validation_data=(x[rows:], y[rows:]),
-        validation_batch_size=BATCH,
-        callbacks=[Clock()],
-        verbose=0,
-    )
-    return (
-        {
-            "seconds": time.monotonic() - marks[0],
-            "epoch": float(np.median(np.diff(ends))),
-            "end": time.monotonic() - ends[-1],
-        }
-        if ends
-        else {}
-    )
+    model, ends = models.of(Task("mlp", "adam", 0.001, epochs, 0, _STEP_SECONDS)), []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.monotonic()))
+    held_out = {"validation_data": (x[rows:], y[rows:]), "validation_batch_size": BATCH}
+    fit(model, *given, epochs=epochs, callbacks=[clock], verbose=0, **held_out)
+    if not ends:  # it is not the chief
+        return {}
+    now = time.monotonic()
+    return {"seconds": now - models.step_ends[0], "epoch": float(np.median(np.diff(ends))), "end": now - ends[-1]}
 
 
 def _sparse(kind: str, epochs: int) -> dict[str, float]:

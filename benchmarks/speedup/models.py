@@ -9,9 +9,12 @@ from keras import layers
 
 from benchmarks.speedup.task import BATCH, Task, scores
 
+step_ends: list[float] = []  # of this process
+
 
 def _sleep_until(deadline: float) -> float:
     time.sleep(max(0.0, deadline - time.time()))
+    step_ends.append(time.monotonic())
     return deadline
 
 
