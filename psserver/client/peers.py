@@ -57,6 +57,10 @@ class Peers:
         ):
             raise PSError(f"only {self.active} of {copies} copies have joined after {self._patience:g} s")
 
+    def place_of(self, name: str) -> int:
+        """Numbers a copy among those that are active."""
+        return sum(worker.state == "active" and worker.name < name for worker in self._latest)
+
     def keep_pace(self, name: str, planned: int) -> None:
         """Until each active copy is as far through its uploads, to the nearest one. `planned` is 0 if unknown.
 

@@ -7,7 +7,14 @@ from psserver.optim.carry import Rule
 from psserver.tensors.layout import Array
 
 
-class Replica(Protocol):
+class HasSquares(Protocol):
+    def squares(self) -> Array:
+        """Gives the optimizer's second moments as one new array, without the bias of its first steps."""
+
+    def load_squares(self, squares: Array) -> None: ...
+
+
+class Replica(HasSquares, Protocol):
     must_finish: bool  # whether `finish` changes anything
 
     def view(self, position: int) -> Array:
@@ -33,11 +40,6 @@ class Replica(Protocol):
 
     def drop_momentum(self) -> None:
         """Zeroes the optimizer's means of recent gradients, and keeps its other slots."""
-
-    def squares(self) -> Array:
-        """Gives the optimizer's second moments as one new array, without the bias of its first steps."""
-
-    def load_squares(self, squares: Array) -> None: ...
 
     def finish(self) -> None:
         """Turns the merged weights into the result, as by taking their moving average."""

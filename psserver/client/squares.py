@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from psserver.client import slots
-from psserver.client.replica import Replica
+from psserver.client.replica import HasSquares
 from psserver.client.session import Session
 from psserver.store.attachments import SQUARES
 from psserver.tensors.layout import Array
@@ -20,7 +20,7 @@ _LEVELS, _ONE = 3, 200  # of a byte: for each doubling, and that of 1
 class SharedSquares:
     """It takes three rounds, and never waits: to leave this copy's with the ps, to fetch the others', and to mix."""
 
-    def __init__(self, session: Session, replica: Replica) -> None:
+    def __init__(self, session: Session, replica: HasSquares) -> None:
         self._session, self._replica = session, replica
         self._steps, self._due = 0, 1
         self._is_sent = False

@@ -1,4 +1,4 @@
-"""Makes an ordinary `model.fit` a worker. It trains as ever; every few batches its delta goes up in the background."""
+"""Makes an ordinary `model.fit` a worker. It trains as ever, and every few batches its delta goes up."""
 
 import contextlib
 import logging
@@ -18,15 +18,18 @@ from psserver.client.outgoing import Outgoing
 from psserver.client.peers import Peers
 from psserver.client.session import Session
 from psserver.client.snapshot import Snapshot
+from psserver.client.squares import SharedSquares
 from psserver.config.description import Description
 from psserver.config.spec import Address, Source
 from psserver.errors import InputError
-from psserver.keras import roles
+from psserver.keras import optimizers, roles
+from psserver.keras.optimizer_state import OptimizerState
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import codecs
 
 log = logging.getLogger(__name__)
 
+_MOMENTUM = 0.5  # of copies that keep level; more overshoots, as their optimizers keep their own
 _last_trained: dict[Address, weakref.ref[Any]] = {}  # the model, of this process's, whose weights each ps holds
 
 
@@ -93,6 +96,8 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         self._pending: Future[Snapshot] | None = None
         self._base, self._as_trained = snapshot.version, self.model.get_weights()
         self._steps, self._samples, self._batch, self._counted, self._loss = 0, 0, -1, 0, math.nan
+        self._squares = SharedSquares(session, OptimizerState(optimizers.all_of(self.model)))
+        self._place, self._velocity = self._peers.place_of(session.name), dict[int, Array]()
 
     def _check_layout(self, held: Layout) -> None:
         if difference := self._layout.difference(held):
@@ -143,18 +148,36 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
             self._exchange(self.model.get_weights())
 
     def _exchange(self, now: list[Array]) -> None:
-        """The ps's weights are a round old when they are taken, so this copy's latest steps are added to them."""
-        layout, steps, base = self._layout, self._steps, self._base
         self._session.stopwatch.stop("compute", self._mark)
-        arrays = changes(layout, self._start, now, steps)
+        arrays = changes(self._layout, self._start, now, self._steps)
+        # Deltas made side by side overshoot if summed and crawl if averaged. Those that pull apart must be averaged.
+        scale, samples = self._peers.active ** (-1 if self._copies else -0.5), self._samples or self._steps
+        outgoing = Outgoing(arrays, idl.Kind.DELTA, self._base, samples, self._steps, scale, self._loss)
+        self._steps = self._samples = 0
+        (self._merge_level if (self._copies or 0) > 1 else self._merge_late)(outgoing)
+
+    def _merge_late(self, outgoing: Outgoing) -> None:
+        """Takes the ps's weights when they are a round old, and adds this copy's latest steps to them."""
         with self._session.stopwatch.waiting():
             taken = None if self._pending is None else self._pending.result()
-        weights, self._base = (self._start, base) if taken is None else (list(taken.values()), taken.version)
-        # Deltas made side by side overshoot if summed and crawl if averaged. Those that pull apart must be averaged.
-        scale = self._peers.active ** (-1 if self._copies else -0.5)
-        outgoing = Outgoing(arrays, idl.Kind.DELTA, base, self._samples or steps, steps, scale, self._loss)
-        self._pending, self._steps, self._samples = self._session.in_background(lambda: self._send(outgoing)), 0, 0
-        self._adopt(with_delta(layout, weights, outgoing))
+        weights, self._base = (self._start, self._base) if taken is None else (list(taken.values()), taken.version)
+        self._pending = self._session.in_background(lambda: self._send(outgoing))
+        self._adopt(with_delta(self._layout, weights, outgoing))
+
+    def _merge_level(self, outgoing: Outgoing) -> None:
+        """Waits for the round's mean, since a copy with data of its own would drift from weights that lack the rest.
+
+        Block momentum is linear, so each copy keeps the velocity of its own deltas.
+        """
+        arrays = dict(outgoing.arrays)
+        for position in self._layout.trainable if self._peers.active > 1 else ():
+            self._velocity[position] = _MOMENTUM * self._velocity.get(position, 0.0) + arrays[position]
+            arrays[position] = np.asarray(arrays[position] + _MOMENTUM * self._velocity[position])
+        with self._session.stopwatch.waiting():
+            snapshot = self._send(outgoing._replace(arrays=arrays))
+        self._squares.after_round(outgoing.steps, self._place, self._copies or 1)
+        self._base = snapshot.version
+        self._adopt(list(snapshot.values()))
 
     def _send(self, outgoing: Outgoing) -> Snapshot:
         """A delta that is too stale for a bounded ps is dropped."""
@@ -170,6 +193,7 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
                 self._exchange(self._as_trained)
             if self._pending is not None:
                 self._pending.result()
+            self._session.drain()
             self._membership.close()
             self._peers.await_end()
             with contextlib.closing(Session(self._target, idl.Codec.LOSSLESS)) as exact:

@@ -134,12 +134,21 @@ class OptimizerState:
         slots = (slot for each in self.optimizers for name in names for slot in getattr(each, name, None) or ())
         return [slot for slot in slots if isinstance(slot, keras.Variable) and id(slot) not in iterates]
 
-    def second_moments(self) -> Iterator[tuple[Any, float]]:
+    def _second_moments(self) -> Iterator[tuple[Any, float]]:
         """Gives each slot of mean squares, and the share of its full value that its updates so far have built."""
         for optimizer, count in zip(self.optimizers, self.own_counts(), strict=True):
             updates = int(count) // (optimizer.gradient_accumulation_steps or 1)
             share = 1 - optimizer.beta_2**updates if hasattr(optimizer, "beta_2") else 1.0
             yield from ((slot, share) for slot in getattr(optimizer, "_velocities", ()) if slot is not None and share)
+
+    def squares(self) -> Array:
+        parts = [variables.view(slot).astype(np.float32).ravel() / share for slot, share in self._second_moments()]
+        return np.concatenate([np.zeros(0, np.float32), *parts])
+
+    def load_squares(self, squares: Array) -> None:
+        for slot, share in self._second_moments():
+            own, squares = np.split(squares, [np.prod(slot.shape, dtype=int)])
+            variables.assign(slot, own.reshape(slot.shape) * share)
 
     def digest(self) -> list[str]:
         return [buffers.digest(variables.view(slot)) for slot, _ in self._slots()]

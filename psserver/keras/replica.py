@@ -84,13 +84,10 @@ class KerasReplica:
             variables.assign(slot, np.zeros(slot.shape, np.float32))
 
     def squares(self) -> Array:
-        parts = [variables.view(slot).astype(np.float32).ravel() / share for slot, share in self.state.second_moments()]
-        return np.concatenate([np.zeros(0, np.float32), *parts])
+        return self.state.squares()
 
     def load_squares(self, squares: Array) -> None:
-        for slot, share in self.state.second_moments():
-            own, squares = np.split(squares, [np.prod(slot.shape, dtype=int)])
-            variables.assign(slot, own.reshape(slot.shape) * share)
+        self.state.load_squares(squares)
 
     def finish(self) -> None:
         roles.apply_constraints(self.model)

@@ -138,3 +138,14 @@ def test_copies_go_on_after_the_ps_has_lost_their_uploads(daemons, caplog):
         other.result()
     assert "going on without it" not in caplog.text
     np.testing.assert_array_equal(first.get_weights()[0], second.get_weights()[0])
+
+
+def test_level_copies_come_to_move_the_weights_by_the_sum_of_their_steps(ps):
+    def climb(_):
+        line = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        line.compile(keras.optimizers.SGD(0.25), "mae")  # each step adds the rate to the bias
+        line.fit(np.zeros(40), np.full(40, 1e4), 1, verbose=0, callbacks=[ParameterServer(ps.address, copies=2)])
+        return line.get_weights()[1].item()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(climb, range(2))) == pytest.approx([sum(2 - 0.5**n for n in range(1, 11))] * 2)
