@@ -20,7 +20,7 @@ from psserver.errors import InputError
 from psserver.keras.fitting import graph
 from psserver.keras.fitting.graph import Path
 from psserver.keras.fitting.values import Decoder, Encoder
-from psserver.keras.fitting.watch import VALUE, Change, Watch
+from psserver.keras.fitting.watch import VALUE, Change, Watch, is_long_list
 from psserver.limits import MIB
 from psserver.tensors.layout import Array
 
@@ -59,7 +59,7 @@ class Changes:
         self.roots = {"model": model, "data": SimpleNamespace(**parts), **keyed(callbacks)}
         self._objects = dict(graph.walk(self.roots))  # as the call began
         self._paths = {id(owner): path for path, owner in self._objects.items()}
-        self.has_own_data = False
+        self.has_own_data, self._samples = False, self._lists_of_samples()
         self._entries: dict[Path, Entry] = {}
         self._attachments: dict[str, Array] = {}
         self._first = {
@@ -68,6 +68,15 @@ class Changes:
             if path[0] != "model" or not isinstance(owner, keras.Variable) or owner.name == "learning_rate"
             for key, value in {**graph.members(owner), **_own_value(owner)}.items()
         }
+
+    def _lists_of_samples(self) -> dict[int, Any]:
+        """Finds the data's long lists that no callback reaches, by id. Reading them would outlast a short epoch."""
+        held = (value for _, owner in self.reached(["data"]) for value in graph.members(owner).values())
+        lists = {id(value): value for value in held if is_long_list(value)}
+        for _, owner in graph.walk({key: root for key, root in self.roots.items() if key != "data"}) if lists else ():
+            for value in graph.members(owner).values():
+                lists.pop(id(value), None)
+        return lists
 
     def reached(self, roots: Collection[graph.Key] = _TRAINING) -> list[tuple[Path, Any]]:
         """Lists the objects that these roots reached as the call began."""
@@ -79,11 +88,12 @@ class Changes:
     def watch(self, carried: Collection[int], *, quick: bool) -> Watch:
         """Begins to watch all that the model and the data reach."""
         has_callbacks = len(self.roots) > len(_TRAINING)
-        return Watch(graph.walk({key: self.roots[key] for key in _TRAINING if has_callbacks}), carried, quick=quick)
+        reached = graph.walk({key: self.roots[key] for key in _TRAINING if has_callbacks}, set(self._samples))
+        return Watch(reached, carried, self._samples, quick=quick)
 
     def watch_callbacks(self, carried: Collection[int]) -> Watch:
         """Begins to watch what only the callbacks reach."""
-        reached = graph.walk(self.roots) if len(self.roots) > len(_TRAINING) else ()
+        reached = graph.walk(self.roots, set(self._samples)) if len(self.roots) > len(_TRAINING) else ()
         # A callback that the data refers to counts as its own, too.
         own = (node for node in reached if node[0][0] not in _TRAINING or isinstance(node[1], keras.callbacks.Callback))
         return Watch(own, carried, quick=False)

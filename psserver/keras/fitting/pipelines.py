@@ -65,12 +65,17 @@ def _remade(node: Any, inputs: dict[int, Any], **own: Any) -> Any:
         value = getattr(node, _OTHER_NAMES.get(name, f"_{name}"), parameter.default)
         if isinstance(value, tf.data.Dataset) or name in ("datasets", "data_inputs"):
             value = tf.nest.map_structure(lambda each: inputs[id(each)], value)
-        arguments[name] = {"deterministic": True, "log_warning": False, "options": node.options()}.get(name, value)
+        fixed = {"deterministic": True, "log_warning": False}
+        arguments[name] = node.options() if name == "options" else fixed.get(name, value)
     return type(node)(**arguments | own)
 
 
 def _kind(node: Any) -> str:
     return type(node).__name__.removeprefix("_").removesuffix("Dataset").removeprefix("Parallel")
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    return all(_kind(node) in ("TensorSlice", "Range") for node in _nodes(dataset) if not _inputs(node))
 
 
 class Split(NamedTuple):
@@ -150,4 +155,7 @@ def reseeded(dataset: Any, *key: object, to_compare: bool = False) -> Any | None
     except (TypeError, ValueError, AttributeError, KeyError):
         return None
     (options := tf.data.Options()).deterministic = True
+    if not any(node._functions() for node in _nodes(made)) and _is_in_memory(made):
+        # There is nothing to tune, and trying would copy its arrays.
+        options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     return made.with_options(options)

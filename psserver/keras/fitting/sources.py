@@ -228,9 +228,13 @@ class _Pipeline(Source):
         if (tail := self._split.tail) is None or self._options["class_weight"]:
             stream.start_each_pass_with(lambda _, number: self._iterator(self._reseeded(self._x, seed, number)))
         else:
-            stream.start_each_pass_with(lambda _, number: iter(self._reseeded(self._split.head, seed, number)))
+            stream.start_each_pass_with(partial(self._heads, seed))
             self.load, self.threads = lambda group: _for_backend(tail(group)), self._split.threads
         return stream
+
+    def _heads(self, seed: int, _: object, number: int) -> Iterator[Any]:
+        """Begins only when it is read, since Keras makes an iterator that it drops after each epoch."""
+        yield from self._reseeded(self._split.head, seed, number)
 
 
 def _for_backend(batch: Any) -> Any:

@@ -16,6 +16,7 @@ from psserver.tensors import buffers
 VALUE = "value of"  # stands for a variable's value among its members
 
 _SMALL = 256  # values, up to which a quick look reads an array or a container
+_SAMPLED = 16
 
 
 class Change(NamedTuple):
@@ -48,6 +49,11 @@ def fingerprint(value: Any, *, quick: bool) -> Any:
     return [fingerprint(item, quick=quick) if graph.is_data(item) else _shallow(item, quick) for item in items]
 
 
+def is_long_list(value: object) -> bool:
+    """Says whether reading a value would take a pass in Python over many samples."""
+    return isinstance(value, list | tuple) and len(value) > _SMALL and not isinstance(value[0], graph.SCALARS)
+
+
 def _shallow(item: Any, quick: bool) -> Any:
     if isinstance(item, tuple):  # as a dictionary's item is
         return [fingerprint(part, quick=quick) if graph.is_data(part) else id(part) for part in item]
@@ -55,7 +61,8 @@ def _shallow(item: Any, quick: bool) -> Any:
 
 
 class _Node:
-    def __init__(self, path: Path, owner: Any, *, quick: bool, has_value: bool) -> None:
+    def __init__(self, path: Path, owner: Any, sampled: Collection[int], *, quick: bool, has_value: bool) -> None:
+        self._sampled = sampled
         self.path, self._owner, self._quick, self._has_value = path, owner, quick, has_value
         self._raw: tuple[Any, ...] = ()
         self._held: Mapping[Key, Any] = {}
@@ -68,7 +75,8 @@ class _Node:
         return tuple(vars(self._owner).values()) if isinstance(self._owner, keras.Layer | keras.Variable) else ()
 
     def _print(self, key: Key) -> Any:
-        value = self._held[key]
+        if id(value := self._held[key]) in self._sampled:
+            value = [id(value), len(value), *(() if self._quick else value[:: len(value) // _SAMPLED or 1])]
         return id(value) if graph.is_variable(value) and key != VALUE else fingerprint(value, quick=self._quick)
 
     def _read(self) -> None:
@@ -100,10 +108,15 @@ class _Node:
 
 
 class Watch:
-    def __init__(self, nodes: Iterable[tuple[Path, Any]], carried: Collection[int], *, quick: bool) -> None:
-        """It passes over the values of the `carried` variables. A `quick` one reads no large array or list."""
+    def __init__(
+        self, nodes: Iterable[tuple[Path, Any]], carried: Collection[int], sampled: Collection[int] = (), *, quick: bool
+    ) -> None:
+        """It passes over the values of the `carried` variables, and most items of the `sampled` lists.
+
+        A `quick` one reads no large array or list.
+        """
         self._nodes = [
-            _Node(path, owner, quick=quick, has_value=graph.is_variable(owner) and id(owner) not in carried)
+            _Node(path, owner, sampled, quick=quick, has_value=graph.is_variable(owner) and id(owner) not in carried)
             for path, owner in nodes
         ]
 
