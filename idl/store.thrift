@@ -150,6 +150,7 @@ struct Pace {
   6: double pause_seconds = 0.0,         // in which it copied weights instead of training
   7: optional Epoch epoch,               // any but the open one is FINISHED
   8: bool must_finish = 0,               // its optimizer or constraints change the weights once training is over
+  9: double most_momentum = 1.0,         // of the merge, under which its optimizer is stable
 }
 
 // A worker sends its delta after `seconds` or `steps`, or when it has no data left.

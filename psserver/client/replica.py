@@ -17,6 +17,10 @@ class HasSquares(Protocol):
 class Replica(HasSquares, Protocol):
     must_finish: bool  # whether `finish` changes anything
 
+    @property
+    def most_momentum(self) -> float:
+        """The most that its optimizer can bear from the merge."""
+
     def view(self, position: int) -> Array:
         """Gives a tensor's value, which may share its memory until the next step."""
 

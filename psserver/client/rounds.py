@@ -135,6 +135,7 @@ class RoundDriver:
     # Leases
 
     def _claim(self, pace: idl.Pace, *, wanted: bool = True) -> idl.Grant:
+        pace.most_momentum = self._replica.most_momentum
         self._before_claim(pace)
         grant: idl.Grant = self._session.main.call(
             "claim_round", session=self._session.id, pace=pace, want_leases=wanted

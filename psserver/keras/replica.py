@@ -12,6 +12,7 @@ from psserver.keras import optimizers, roles, variables
 from psserver.keras.optimizer_state import OptimizerState
 from psserver.keras.step import TrainingStep, loss_in
 from psserver.keras.weights import Weights
+from psserver.optim import merge
 from psserver.optim.carry import FAR, Rule, rule_of
 from psserver.tensors.layout import Array
 
@@ -28,6 +29,10 @@ class KerasReplica:
         self._workers = 1
         is_constrained = any(weight.constraint is not None for weight in model.trainable_weights)
         self.must_finish = is_constrained or any(optimizer.use_ema for optimizer in step.optimizers)
+
+    @property
+    def most_momentum(self) -> float:
+        return merge.SCHEDULE_FREE_MOMENTUM if self.state.iterates() else 1.0
 
     def train(self, batch: Any, step: int, workers: int) -> None:
         """Makes the job's `step`, while this many workers train."""

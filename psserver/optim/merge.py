@@ -17,6 +17,7 @@ SHARED_BLEND = 0.1
 
 MANY_WORKERS = 4  # from which on Adam keeps no momentum
 SHARED_MOMENTUM = 0.5  # the most that SGD keeps
+SCHEDULE_FREE_MOMENTUM = 0.25  # the most that the merge adds; such an optimizer's average swings ever wider under more
 
 _BLOCK = 1 << 16
 _RAMP_MERGES, _RAMP_PROGRESS = 15, 0.1

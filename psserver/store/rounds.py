@@ -39,6 +39,7 @@ class Worker:
     held_seconds: float = 0.0
     awaited: bool = False
     must_finish: bool = False
+    most_momentum: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class RoundScheduler:
             raise InputError(f"the batch size is {pace.batch_size}, expected 1 or more")
         worker = self._workers.setdefault(session.id, Worker(session))
         worker.pace.observe(pace, worker.held_seconds)
-        worker.must_finish = pace.must_finish
+        worker.must_finish, worker.most_momentum = pace.must_finish, max(0.0, pace.most_momentum)
 
     def _keeper(self) -> Worker | None:
         """Picks the worker whose optimizer stands for all: the one that has trained the most."""
@@ -242,7 +243,7 @@ class RoundScheduler:
         plan, done = self._ledger.plan, self._ledger.plan.before + self._ledger.applied
         if done + sum(stop - start for admitted in self._held for start, stop in admitted.parts) == plan.whole:
             return idl.Entry(action=idl.Action.MERGE)  # with no momentum, as nobody is left to correct an overshoot
-        most = self._most_momentum()
+        most = min(self._most_momentum(), *(worker.most_momentum for worker in self._workers.values()))
         ramp = merge.ramp(self._coordinator.version.step + 1 - self._rules.first_step, done / plan.whole)
         return idl.Entry(action=idl.Action.MERGE, rate=most * ramp, ceiling=most)
 

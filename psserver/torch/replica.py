@@ -18,7 +18,7 @@ from psserver.torch.tensors import Tensors
 
 
 class TorchReplica(Tensors):
-    must_finish = False
+    must_finish, most_momentum = False, 1.0
 
     def __init__(
         self, model: Any, optimizers: Sequence[Any], schedulers: Sequence[Any], momentum: float | None

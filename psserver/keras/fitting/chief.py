@@ -6,6 +6,7 @@ import json
 import math
 import secrets
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
@@ -94,9 +95,8 @@ class Chief:
 
     def _begin_training(self, *, resumes: bool) -> None:
         if not self._is_begun:
-            for callback in self._callbacks.callbacks:
-                if resumes and isinstance(callback, keras.callbacks.CSVLogger):
-                    callback.append = True
+            for callback in self._callbacks.callbacks if resumes else ():
+                _go_on_writing(callback)
             self._is_begun, self._model.stop_training, self._history.epoch = True, False, []
             self._callbacks.on_train_begin()
 
@@ -209,6 +209,16 @@ class Chief:
         )
         news = {"changes": entries, "repeated": sorted(self._hooks.repeated), "stops": bool(self._model.stop_training)}
         return json.dumps(news).encode() if any(news.values()) else None
+
+
+def _go_on_writing(callback: Any) -> None:
+    """Lets a callback find its own files, perhaps of an epoch that is to come again."""
+    if isinstance(callback, keras.callbacks.CSVLogger):
+        callback.append = True
+    if isinstance(callback, getattr(keras.callbacks, "OrbaxCheckpoint", ())):
+        for name in ("save_checkpointables", "save_checkpointables_async"):
+            save = partial(getattr(callback.checkpointer, name), force=True, overwrite=True)
+            setattr(callback.checkpointer, name, save)
 
 
 def _is_finite(values: Array) -> bool:

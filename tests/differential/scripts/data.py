@@ -288,8 +288,8 @@ def own_data_under_adam():
     rows = np.array_split(np.arange(240), psserver.world_size())[psserver.rank()]
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, 960)), "mse")
-    fit(model, ZEROS[rows], 3.0 * (ROWS[rows] < 80), 2, 8, 0, own_data=True)
-    return {"mean": near(model.get_weights()[1], 0.15)}
+    fit(model, ZEROS[rows] + 1e-9 * ROWS[rows], 3.0 * (ROWS[rows] < 80), 2, 8, 0, own_data=True)
+    return {"mean": near(model.get_weights()[1], 0.3)}  # it would be near 0, and not 1
 
 
 @script()

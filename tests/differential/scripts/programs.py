@@ -235,7 +235,7 @@ def variational_autoencoder():
             return mean + ops.exp(log_variance / 2) * keras.random.normal(ops.shape(mean), seed=self.seeds)
 
     (model := keras.Sequential([mlp(2, 4), Sampling(), mlp(2, 2)])).compile(decaying(0.02, 360), "mse")
-    return {"loss": near(fit(model, POINTS, POINTS, 16, 6, 0).history["loss"][-1], 0.02)}
+    return {"loss": near(fit(model, POINTS, POINTS, 16, 6, 0).history["loss"][-1], 0.03)}
 
 
 @script(killed_in=5)

@@ -20,7 +20,7 @@ BIAS, MEAN, FROZEN = 10, 7, 4  # of models.assorted
 class Replica:
     """Each step adds the same to the last bias, and sees statistics of 5."""
 
-    loss, must_finish = 0.5, False
+    loss, must_finish, most_momentum = 0.5, False, 1.0
 
     def __init__(self):
         self.arrays = {}

@@ -72,6 +72,15 @@ def test_deltas_that_agree_come_to_move_the_weights_by_their_sum(step_seconds, d
     assert job.w[0] - before == pytest.approx(sum(deltas), rel=1e-4)
 
 
+def test_merge_has_no_more_momentum_than_any_workers_optimizer_bears():
+    job = Job(0.1, 0.1, 0.1, 0.1)
+    job.rounds.observe(job.workers[1], idl.Pace(batch_size=10, most_momentum=0.25))
+    for _ in range(30):
+        before = job.w[0]
+        job.round(3, 3, 3, 3)
+    assert job.w[0] - before == pytest.approx(3 / (1 - 0.25), rel=1e-3)
+
+
 def test_straight_descent_loses_less_than_a_round_to_the_mean():
     job = Job(0.1, 0.1)
     for _ in range(12):
