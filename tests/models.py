@@ -136,7 +136,8 @@ class OwnSteps(keras.Sequential):
         return super().train_step((255 - data[0], data[1]))
 
     def test_step(self, data):
-        return super().test_step((255 - data[0], data[1])) | {"answer": 42.0}
+        x, y = data
+        return super().test_step((255 - x, y)) | {"answer": 42.0}
 
 
 def own_steps(input_shape, num_classes):

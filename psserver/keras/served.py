@@ -15,6 +15,7 @@ from psserver.data.dataset import Dataset
 from psserver.errors import InputError
 from psserver.keras import definition, export, inference, optimizers, roles
 from psserver.keras.model import Model
+from psserver.keras.step import score_batch
 from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import Array
 
@@ -69,7 +70,7 @@ class ServedModel(Model):
         with self.user_errors("on the first samples"):
             x, y = self.inputs(data.train.x[:2]), keras.ops.convert_to_tensor(self.targets(data.train.y[:2]))
             if definition.overrides(network, "test_step"):
-                network.test_on_batch(x, y)
+                score_batch(network, (x, y))
             else:
                 self._loss_and_outputs(keras.ops.convert_to_tensor(x), y)
 
@@ -131,7 +132,7 @@ class ServedModel(Model):
                 x, y = self.inputs(batch.x), self.targets(batch.y)
                 if definition.overrides(self.keras, "test_step"):
                     mean, outputs = math.nan, self._infer(x)
-                    for name, value in self.keras.test_on_batch(x, y, return_dict=True).items():
+                    for name, value in score_batch(self.keras, (x, y)).items():
                         own_scores[name] = own_scores.get(name, 0.0) + value * len(batch) / len(test)
                 else:
                     mean, outputs = self._score(x, y)

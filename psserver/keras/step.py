@@ -177,6 +177,24 @@ def with_attributes(owner: Any, values: Settings) -> Iterator[None]:
         vars(owner).update(own)
 
 
+def score_batch(model: Any, batch: Any) -> Any:
+    """Runs `test_step` on a batch as `evaluate` gives it: tensors, and no None for the parts that it lacks."""
+
+    def as_tensor(part: Any) -> Any:
+        return ops.convert_to_tensor(part) if isinstance(part, np.ndarray) and part.dtype.kind in "biuf" else part
+
+    def on_the_batch(*given: Any) -> Any:
+        *state, triples = given
+        batches = [each[: len(batch)] if isinstance(batch, tuple | list) else each[0] for each in triples]
+        return own(*state, batches if isinstance(triples, list) else iter(batches))
+
+    getattr(model, "eval", bool)()  # on PyTorch
+    model.make_test_function()
+    own, batch = model.test_function, keras.tree.map_structure(as_tensor, batch)
+    with with_attributes(model, {"test_function": on_the_batch}):
+        return model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(batch), return_dict=True)
+
+
 def loss_in(logs: Any) -> float | None:
     """Reads a step's loss, which waits for the step to end. A model's own `train_step` may report none."""
     if not isinstance(logs, dict) or logs.get("loss") is None:

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 import keras
-import numpy as np
 import xxhash
 
 import idl
@@ -18,15 +17,11 @@ from psserver.keras.fitting.feeds import Feed
 from psserver.keras.fitting.sources import Source
 from psserver.keras.fitting.tallies import Tally
 from psserver.keras.fitting.trainer import Trainer
-from psserver.keras.step import with_attributes
+from psserver.keras.step import score_batch, with_attributes
 from psserver.tensors import buffers
 
 _CLAIM_SECONDS = 0.05  # of work in one range
 _TEST_HOOKS = ("on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end")
-
-
-def _as_tensor(part: Any) -> Any:
-    return keras.ops.convert_to_tensor(part) if isinstance(part, np.ndarray) and part.dtype.kind in "biuf" else part
 
 
 class Validation:
@@ -75,17 +70,8 @@ class Validation:
         return True
 
     def _test(self, batch: Any) -> Any:
-        """Scores a batch as `evaluate` does: the metrics add up, and `test_step` gets only the parts that it has."""
-        getattr(self._model, "eval", bool)()  # on PyTorch
-        own, batch = self._model.test_function, keras.tree.map_structure(_as_tensor, batch)
-
-        def on_the_batch(*given: Any) -> Any:
-            *state, triples = given
-            batches = [each[: len(batch)] if isinstance(batch, tuple | list) else each[0] for each in triples]
-            return own(*state, batches if isinstance(triples, list) else iter(batches))
-
-        with with_attributes(self._model, {"reset_metrics": lambda: None, "test_function": on_the_batch}):
-            return self._model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(batch), return_dict=True)
+        with with_attributes(self._model, {"reset_metrics": lambda: None}):  # so that they add up, as in `evaluate`
+            return score_batch(self._model, batch)
 
     def help(self, epoch: int) -> list[bytes] | None:
         """Scores batches until none is left. The chief gets all copies' records, unless the ps has lost them."""
