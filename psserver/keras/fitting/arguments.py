@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 
 import idl
 from psserver.errors import InputError
 from psserver.keras import backends, definition, optimizers
-from psserver.keras.fitting import sources
+from psserver.keras.fitting import graph, sources
 from psserver.keras.fitting.feeds import batch_size_of
 
 
@@ -28,7 +30,10 @@ class Arguments:
         steps, group = min(limits, default=None), model.steps_per_execution
         options = {name: given[name] for name in ("batch_size", "shuffle", "class_weight")}
         options["steps_per_epoch"] = steps and math.ceil(steps / group) * group  # as Keras runs whole groups
-        self.source = sources.source_of(model, data, options)
+        own = given["callbacks"]
+        own = own.callbacks if isinstance(own, keras.callbacks.CallbackList) else own
+        self.callbacks: list[Any] = keras.tree.flatten(own) if own else []
+        self.source = sources.source_of(model, _as_the_backend_holds(data, self.callbacks), options)
         if self.source.sample is None:
             raise InputError("fit was given no data to train on")
         self.batches: int | None = options["steps_per_epoch"] or self.source.batches  # in an epoch
@@ -36,9 +41,6 @@ class Arguments:
         self._owners, self.own_batches = owners, 0
         if owners:  # the ps adds up the copies' batches
             self.own_batches, self.batches, self.params["steps"] = self.batches or self.source.count(), None, None
-        own = given["callbacks"]
-        own = own.callbacks if isinstance(own, keras.callbacks.CallbackList) else own
-        self.callbacks: list[Any] = keras.tree.flatten(own) if own else []
 
     def refuse_sharing(self) -> None:
         """Refuses a model that only one copy at a time can train."""
@@ -103,6 +105,17 @@ class Arguments:
         return dict(
             model.evaluate(**data, steps=steps, callbacks=callbacks, return_dict=True, _use_cached_eval_dataset=True)
         )
+
+
+def _as_the_backend_holds(data: Any, callbacks: list[Any]) -> Any:
+    """Copies the arrays that a callback reaches. TensorFlow's `model.fit` copies all, so no write to one counts."""
+    reached = graph.walk(dict(enumerate(callbacks))) if keras.backend.backend() == "tensorflow" else ()
+    held = [each for _, owner in reached for each in graph.members(owner).values() if type(each) is np.ndarray]
+
+    def frozen(part: Any) -> Any:
+        return part.copy() if type(part) is np.ndarray and any(np.may_share_memory(part, h) for h in held) else part
+
+    return keras.tree.map_structure(frozen, data) if held and can_convert_arrays(data) else data
 
 
 def _refuse_other_loops(model: Any) -> None:

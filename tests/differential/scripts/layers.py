@@ -49,7 +49,9 @@ def adapted_layers():
 
 @script(backends=("tensorflow",))
 def vocabularies():
-    words, numbers = np.array(["no", "yes"], object)[LABELS], 10 * LABELS + 3
+    import tensorflow as tf
+
+    words, numbers = tf.constant(np.array(["no", "yes"])[LABELS]), 10 * LABELS + 3
     inputs = [keras.Input((1,), dtype=dtype) for dtype in ("string", "string", "int64")]
     lookups = [
         kind(output_mode="multi_hot") for kind in (layers.TextVectorization, layers.StringLookup, layers.IntegerLookup)

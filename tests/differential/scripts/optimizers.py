@@ -22,6 +22,8 @@ def built_in(name):
     rate = _RATES[name] if name in _OWN_DECAY else schedules.CosineDecay(_RATES[name], 360)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, bias_initializer="ones")])
     model.compile(getattr(optimizers, name)(rate), "mse")
+    if name == "ScheduleFreeAdamW":  # or plain TensorFlow would start it from weights of zero
+        model.optimizer.build(model.trainable_variables)
     return usual(model, fit(model, X, Y, 8, 6, 0), _WIDER.get(name, 0.03))
 
 

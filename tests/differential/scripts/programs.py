@@ -100,7 +100,7 @@ def diffusion_with_an_averaged_network():
             super().__init__()
             self.normalizer, self.tracker = layers.Normalization(), keras.metrics.Mean(name="n_loss")
             self.network = keras.Sequential(
-                [keras.Input((3,)), layers.Dense(32, "swish"), layers.BatchNormalization(), layers.Dense(2)]
+                [keras.Input((3,)), layers.Dense(32, "swish"), layers.BatchNormalization(momentum=0.9), layers.Dense(2)]
             )
             self.averaged = keras.models.clone_model(self.network)
 
