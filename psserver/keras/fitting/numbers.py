@@ -18,9 +18,9 @@ _PREFIXES = {"STORE_ATTR": "", "STORE_GLOBAL": "global ", "STORE_DEREF": "cell "
 
 
 class Number(Foreign):
-    def __init__(self, owner: Any, key: str) -> None:
+    def __init__(self, owner: Any, key: str, first: float) -> None:
         self.name, self.shape, self.dtype, self.trainable = key.rpartition(" ")[2], (), "float64", False
-        self.get, self._put = lambda: graph.members(owner).get(key), functools.partial(graph.put, owner, key)
+        self.get, self._put = lambda: graph.members(owner).get(key, first), functools.partial(graph.put, owner, key)
 
     @property
     def is_whole(self) -> bool:
@@ -49,8 +49,7 @@ def assigned_by_steps(reached: Iterable[Any]) -> list[Number]:
     for owner in (each for each in reached if keys and not isinstance(each, type | dict)):
         held = {**graph.members(type(owner)), **graph.members(owner)}  # a counter may begin as its class's
         for key in sorted(key for key in keys if _is_number(held.get(key))):
-            graph.put(owner, key, held[key])
-            found.setdefault(_identity(owner, key), Number(owner, key))
+            found.setdefault(_identity(owner, key), Number(owner, key, held[key]))
     return list(found.values())
 
 
