@@ -66,12 +66,11 @@ def _tuned(task: Task, train: Callable[[Task], Run], seeds: Sequence[int]) -> li
     return [train(task.but(rate=rate, seed=seed)) | {"rate": rate} for seed in seeds]
 
 
-def peers(task: Task, machines: Machines, seeds: Sequence[int]) -> dict[str, list[Run]]:
-    runs = {
-        "psserver, rounds": _rounds(task, machines, seeds),
-        "psserver, a PyTorch loop": _loop(task, machines, seeds),
-        "psserver, step by step": _tuned(task, partial(cluster.step_by_step, machines=machines), seeds),
-    }
+def peers(task: Task, machines: Machines, seeds: Sequence[int], *, with_keras: bool) -> dict[str, list[Run]]:
+    runs = {"psserver, a PyTorch loop": _loop(task, machines, seeds)}
+    if with_keras:
+        runs["psserver, rounds"] = _rounds(task, machines, seeds)
+        runs["psserver, step by step"] = _tuned(task, partial(cluster.step_by_step, machines=machines), seeds)
     hooks = {"PyTorch DDP with PowerSGD": "powersgd", "Accelerate's LocalSGD": "localsgd", "PyTorch DDP": "plain"}
     for name, hook in hooks.items():
         # Its result does not depend on timing, so one run on the links gives the time of all.
@@ -90,7 +89,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=["cnn", "mlp"], default=["cnn", "mlp"])
     parser.add_argument("--seeds", nargs="+", type=int, default=alone.SEEDS)
     parser.add_argument("--scale", type=int, choices=[1, 2], default=1, help="2 if a step takes over 10 ms of CPU")
-    parser.add_argument("--pytorch", action="store_true", help="train a PyTorch loop in place of a Keras model")
+    parser.add_argument("--pytorch", action="store_true", help="train PyTorch loops alone, and no Keras model")
     parser.add_argument("--plot", metavar="PNG", help="of the peers")
     args = parser.parse_args()
     for name in args.cases:
@@ -99,7 +98,7 @@ def main() -> None:
             for task, machines in settings:
                 report(name, task, (_loop if args.pytorch else _rounds)(task, machines, args.seeds))
             continue
-        runs = {task: peers(task, machines, args.seeds) for task, machines in settings}
+        runs = {task: peers(task, machines, args.seeds, with_keras=not args.pytorch) for task, machines in settings}
         if args.plot:
             plot.draw(runs, settings[0][1], args.plot)
 

@@ -14,7 +14,7 @@ _RATES = {  # at which plain Python converges
     **{"Adadelta": 50.0, "Adafactor": 1.0, "Adagrad": 0.3, "Adam": 0.05, "Adamax": 0.1, "AdamW": 0.05, "Ftrl": 0.3},
     **{"Lamb": 0.1, "Lion": 0.05, "Muon": 0.1, "Nadam": 0.05, "RMSprop": 0.04, "ScheduleFreeAdamW": 0.1, "SGD": 0.03},
 }
-_WIDER = {"Lion": 0.1, "ScheduleFreeAdamW": 0.1}  # the one is noisy, and the other still averages its first steps
+_WIDER = {"Lion": 0.1, "ScheduleFreeAdamW": 0.1}  # they are noisy
 _OWN_DECAY = ("Adafactor", "Ftrl", "ScheduleFreeAdamW")
 
 
@@ -24,7 +24,8 @@ def built_in(name):
     model.compile(getattr(optimizers, name)(rate), "mse")
     if name == "ScheduleFreeAdamW":  # or plain TensorFlow would start it from weights of zero
         model.optimizer.build(model.trainable_variables)
-    return usual(model, fit(model, X, Y, 8, 6, 0), _WIDER.get(name, 0.03))
+    epochs = 12 if name == "ScheduleFreeAdamW" else 6  # which forgets its first steps slowly
+    return usual(model, fit(model, X, Y, 8, epochs, 0), _WIDER.get(name, 0.03))
 
 
 for name in (name for name in _RATES if hasattr(optimizers, name)):
