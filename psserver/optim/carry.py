@@ -62,13 +62,17 @@ class Gathered:
     def __init__(self, rule: Rule, values: Array, samples: int, steps: int, *, is_statistic: bool) -> None:
         """The steps of a tensor that `is_statistic` have used a larger blend while several workers trained."""
         self._rule, self._values, self._is_statistic = rule, values.copy(), is_statistic
-        self._samples, self._steps, self._most_steps = samples, steps, steps
+        self._weight, self._steps, self._most_steps = float(samples), steps, steps
+        self._kept = merge.kept(rule.blend, steps)
 
-    def add(self, values: Array, samples: int, steps: int) -> None:
-        own, kind = self._values, self._rule.kind
-        self._samples, self._steps = self._samples + samples, self._steps + steps
+    def add(self, values: Array, samples: int, steps: int, blend: float | None = None) -> None:
+        """Adds an upload. Its worker may have measured another `blend`, and has then scaled it by that."""
+        own, kind, blend = self._values, self._rule.kind, blend or self._rule.blend
+        self._steps += steps
         if kind == idl.Rule.BLEND:
-            own += (values - own) * (samples / self._samples)
+            weight = samples * (blend / self._rule.blend)
+            self._weight, self._kept = self._weight + weight, self._kept * merge.kept(blend, steps)
+            own += (values - own) * (weight / self._weight)
         elif kind != idl.Rule.LATEST:
             {idl.Rule.SUM: np.add, idl.Rule.MAX: np.maximum, idl.Rule.MIN: np.minimum}[kind](own, values, out=own)
         elif steps >= self._most_steps:  # a mean of two queues would be neither
@@ -77,7 +81,7 @@ class Gathered:
     def merged(self, old: Array, *, shared: bool = False) -> Array:
         """Gives the tensor's new value. A blend is convex, so a variance stays positive."""
         if self._rule.kind == idl.Rule.BLEND:
-            keep = merge.kept(self._rule.blend, self._steps, self._steps * (shared and self._is_statistic))
+            keep = merge.kept(self._rule.blend, self._steps, self._steps * shared) if self._is_statistic else self._kept
             self._values *= 1 - keep
             self._values += keep * old
         elif self._rule.kind != idl.Rule.LATEST:

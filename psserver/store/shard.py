@@ -230,7 +230,7 @@ class Shard:
                 continue
             rule = update.carried.get(position, carry.Rule(idl.Rule.BLEND, layout[position].blend))
             if (key := (position, rule.kind)) in self._held_carried:
-                self._held_carried[key].add(values, update.samples, update.steps)
+                self._held_carried[key].add(values, update.samples, update.steps, rule.blend)
             else:
                 is_statistic = position not in update.carried
                 self._held_carried[key] = carry.Gathered(

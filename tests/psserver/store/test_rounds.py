@@ -125,6 +125,14 @@ def test_statistics_approach_what_the_steps_see_and_never_pass_it(workers):
         assert job.w[0] == pytest.approx(3 * (1 - momentum ** (5 * workers * rounds)), rel=1e-4)
 
 
+def test_workers_that_have_measured_other_decays_still_move_an_average_by_their_steps():
+    start, end, rules = np.float32([1]), np.float32([1.02]), [carry.Rule(idl.Rule.BLEND, b) for b in (0.2, 1e-4)]
+    first, second = (carry.to_send(rule, start, end, 1 - rule.blend) for rule in rules)
+    gathered = carry.Gathered(rules[0], first, 10, 1, is_statistic=False)
+    gathered.add(second, 10, 1, rules[1].blend)
+    assert gathered.merged(start) == pytest.approx([1.04], abs=1e-3)
+
+
 def test_merge_waits_for_those_that_are_due_but_only_once_for_a_frozen_one():
     job = Job(0.1, 0.1)
     (first, frozen), _ = job.workers, job.round(0, 0)
