@@ -70,7 +70,7 @@ class Gathered:
         own, kind, blend = self._values, self._rule.kind, blend or self._rule.blend
         self._steps += steps
         if kind == idl.Rule.BLEND:
-            weight = samples * (blend / self._rule.blend)
+            weight = samples * (blend / self._rule.blend if self._rule.blend else 1)
             self._weight, self._kept = self._weight + weight, self._kept * merge.kept(blend, steps)
             own += (values - own) * (weight / self._weight)
         elif kind != idl.Rule.LATEST:
