@@ -14,6 +14,7 @@ from psserver.tensors.layout import Array
 FAR = 1 << 20  # a value that no index into a queue reaches
 
 _LEAST_BLEND = 4e-3  # that rounding could not fake, in a sum whose steps are small beside its value
+_UNIT_SLACK = 1e-5
 
 
 class Rule(NamedTuple):
@@ -25,6 +26,7 @@ def rule_of(before: Array, once: Array, twice: Array) -> Rule | None:
     """Finds a tensor's rule from its values around the same step made twice.
 
     A sum moves as far again, a moving average by its decay times as far, and anything else not at all.
+    A power iteration's vector may look like either, but keeps its length of 1.
     """
     first, second = (np.ravel(b.astype(np.float64) - a.astype(np.float64)) for a, b in ((before, once), (once, twice)))
     if not 0 < (square := first @ first) < np.inf or before.dtype == bool:
@@ -32,6 +34,8 @@ def rule_of(before: Array, once: Array, twice: Array) -> Rule | None:
     decay = float(first @ second / square)
     if before.dtype.kind in "iu":
         return Rule(idl.Rule.SUM) if decay == 1 else None
+    if once.size > 1 and all(abs(np.linalg.norm(each.astype(np.float64)) - 1) < _UNIT_SLACK for each in (once, twice)):
+        return Rule(idl.Rule.LATEST)
     rounding = 4 * np.finfo(np.float32).eps * np.linalg.norm(twice.astype(np.float64)) / np.sqrt(square)
     if decay >= 1 - min(float(rounding), _LEAST_BLEND):
         return Rule(idl.Rule.SUM)

@@ -32,7 +32,7 @@ def spectral_normalization():
     figures = {"loss": near(fit(model, X, Y, 8, 5, 0).history["loss"][-1], 0.05)}
     if keras.backend.backend() == "jax":  # where `model.fit` drops the normalised kernel after each step
         return figures
-    return figures | {"error": near(error(model), 0.05), "norm": near(np.linalg.norm(model.get_weights()[1], 2), 0.1)}
+    return figures | {"error": near(error(model), 0.05), "norm": near(np.linalg.norm(model.get_weights()[0], 2), 0.1)}
 
 
 @script()
