@@ -10,6 +10,7 @@ from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
 from psserver.tensors.sharding import Sharding
 from psserver.wire import blobs, rows
+from psserver.wire.codecs import LOW_BIT
 from psserver.wire.codecs.feedback import Residuals, UploadEncoder, encode_in_place
 
 
@@ -29,7 +30,7 @@ class Outgoing(NamedTuple):
     round: list[idl.Lease] | None = None  # with this, the arrays are overwritten with what the ps decodes
     tally: idl.Tally | None = None
     carried: list[idl.Carry] | None = None
-    codec: int | None = None  # of a round's delta, in place of the session's
+    is_last: bool = False  # of a worker's deltas, so that no later one would bring what a codec left out
 
 
 @contextlib.contextmanager
@@ -73,16 +74,16 @@ class Packer:
                 ids = sharding.rows(outgoing.rows, index)
                 cut = {p: sharding.slice(p, values, index, outgoing.rows) for p, values in arrays.items()}
                 slices.append((own.narrowed(ids), cut, ids))
-        packed = Packed([], [])
+        packed, codec = Packed([], []), idl.Codec.INT8 if outgoing.is_last and round_codec in LOW_BIT else round_codec
         for encoder, (own, sent, ids) in zip(self._encoders, slices, strict=True):
             if outgoing.round is None:
                 encoded, residuals = encoder.encode(own, sent, outgoing.kind)
             else:
-                encoded, residuals = encode_in_place(own, sent, outgoing.codec or round_codec), {}
+                encoded, residuals = encode_in_place(own, sent, codec, is_last=outgoing.is_last), {}
             blob, staged = blobs.pack(encoded, reply=False)
             fields: dict[str, Any] = outgoing._asdict()
             fields.update(base=outgoing.base and outgoing.base.message(), rows=rows.pack(ids))
-            del fields["arrays"], fields["codec"]
+            del fields["arrays"], fields["is_last"]
             packed.uploads.append((idl.Upload(sequence=sequence, blob=blob, **fields), staged))
             packed.residuals.append(residuals)
         return packed

@@ -218,9 +218,8 @@ class RoundDriver:
         loss, is_last = self._replica.take_loss(), not self._holdings
         carried, rules = self._carried.take(steps.count, steps.shared, is_last=is_last)
         outgoing = Outgoing(arrays | carried, idl.Kind.DELTA, self._base.version, steps=steps.count, loss=loss)
-        # No later delta would bring what a codec left out of the job's last.
-        codec = idl.Codec.LOSSLESS if is_last and plan.is_closing and self._session.codec in LOSSY else None
-        outgoing = self._before_send(outgoing._replace(round=self._holdings.cut(), carried=rules, codec=codec))
+        outgoing = outgoing._replace(round=self._holdings.cut(), carried=rules, is_last=is_last and plan.is_closing)
+        outgoing = self._before_send(outgoing)
         self._step_seconds, self._since = steps.mean_seconds or self._step_seconds, _Steps()
         self._pause_seconds += self._clock() - began
         exchange = self._session.in_background(lambda: self._exchange(outgoing, began))
@@ -243,7 +242,7 @@ class RoundDriver:
         except InputError as error:
             self._diverged(outgoing, f"the update of {error}")
             return None
-        is_usual = session.latest is not None and outgoing.codec is None
+        is_usual = session.latest is not None and not (outgoing.is_last and session.codec in LOSSY)
         _, snapshot = session.exchange(outgoing)
         if snapshot is None or snapshot.version.generation != self._base.version.generation:
             return None

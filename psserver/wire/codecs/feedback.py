@@ -45,12 +45,14 @@ class UploadEncoder:
         self.residuals.update(residuals)
 
 
-def encode_in_place(layout: Layout, arrays: Mapping[int, Array], codec: int) -> list[blobs.Encoded]:
+def encode_in_place(
+    layout: Layout, arrays: Mapping[int, Array], codec: int, *, is_last: bool = False
+) -> list[blobs.Encoded]:
     """Encodes a round's delta, whose sender keeps the residual. The arrays become what the ps will decode."""
     encoded = []
     for position, values in arrays.items():
         own = blobs.codec_for(layout[position], codec)
-        marks = _touched_rows(values, exactly=own not in LOSSY) if layout[position].tolerates_loss else None
+        marks = _touched_rows(values, exactly=is_last or own not in LOSSY) if layout[position].tolerates_loss else None
         encoded.append(item := blobs.encode(position, values if marks is None else values[marks], own, marks=marks))
         if own in LOSSY:
             values.fill(0)
