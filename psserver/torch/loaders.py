@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol
@@ -84,40 +85,58 @@ class _WorkerStart:
             self._own(number)
 
 
+class _Processes:
+    """A loader's processes, which read one batch of `wanted` for each that is taken from `batches`."""
+
+    def __init__(self) -> None:
+        self.wanted, self.asked = deque[tuple[int, Any]](), deque[int | None]()  # by position, the first with indexes
+        self.batches: Iterator[Any] | None = None
+
+    def _next_key(self) -> Any:
+        position, key = self.wanted.popleft() if self.wanted else (None, None)
+        self.asked.append(position)
+        return key
+
+    def start(self, own: Any, seed: int) -> Iterator[Any]:
+        names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
+        options = {name: getattr(own, name) for name in names}
+        options |= {"worker_init_fn": _WorkerStart(own.worker_init_fn), "collate_fn": _as_it_is}
+        keys, generator = iter(self._next_key, END), torch.Generator().manual_seed(seed)
+        loader: Iterable[Any] = DataLoader(_Batches(own), None, sampler=keys, generator=generator, **options)
+        return iter(loader)
+
+
+_persistent = weakref.WeakKeyDictionary[Any, _Processes]()  # by loader, between its epochs
+
+
 class Leased:
-    """Reads with the loader's own processes, as far ahead as this copy's leases go."""
+    """Reads an epoch with the loader's own processes, as far ahead as this copy's leases go."""
 
     def __init__(self, loader: Any, keys: Callable[[int], Any], seed: int) -> None:
         """`keys` gives the indexes of the batch at a position, or None beyond the last."""
         self._loader, self._keys, self._seed = loader, keys, seed
-        self._wanted, self._asked = deque[int](), deque[int | None]()
-        self._batches: Iterator[Any] | None = None
-
-    def _next_key(self) -> Any:
-        self._asked.append(position := self._wanted.popleft() if self._wanted else None)
-        return None if position is None else self._keys(position)
-
-    def _start(self) -> Iterator[Any]:
-        names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
-        options = {name: getattr(self._loader, name) for name in names}
-        options |= {"worker_init_fn": _WorkerStart(self._loader.worker_init_fn), "collate_fn": _as_it_is}
-        keys, generator = iter(self._next_key, END), torch.Generator().manual_seed(self._seed)
-        loader: Iterable[Any] = DataLoader(_Batches(self._loader), None, sampler=keys, generator=generator, **options)
-        return iter(loader)
+        self._processes: _Processes | None = None
 
     def at(self, position: int, upcoming: Iterable[int]) -> Any:
         if self._keys(position) is None:
             return END
+        own = self._processes = self._processes or _persistent.pop(self._loader, None) or _Processes()
         room = self._loader.num_workers * (self._loader.prefetch_factor or 0)
-        self._wanted = deque(each for each in (position, *itertools.islice(upcoming, room)) if each not in self._asked)
-        self._batches = self._start() if self._batches is None else self._batches
+        wanted = (each for each in (position, *itertools.islice(upcoming, room)) if each not in own.asked)
+        own.wanted = deque((each, self._keys(each)) for each in wanted)
+        own.batches = own.start(self._loader, self._seed) if own.batches is None else own.batches
         while True:
-            batch = next(self._batches)
-            if self._asked.popleft() == position:
+            batch = next(own.batches)
+            if own.asked.popleft() == position:
                 return batch
 
     def close(self) -> None:
-        self._batches = None  # which ends its processes
+        own, self._processes = self._processes, None
+        if own is not None and self._loader.persistent_workers:
+            own.asked = deque([None] * len(own.asked))  # those positions were this epoch's
+            _persistent[self._loader] = own
+        elif own is not None:
+            own.batches = None  # which ends them
 
 
 class _Listed:

@@ -286,6 +286,8 @@ class _Loader(Source):
         return None if (batch := self._leased.at(position, upcoming)) is self._loaders.END else _for_backend(batch)
 
     def end_pass(self) -> None:
+        if self._leased is not None:
+            self._leased.close()
         self._leased = None
 
 
