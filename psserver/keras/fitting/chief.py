@@ -215,10 +215,10 @@ def _go_on_writing(callback: Any) -> None:
     """Lets a callback find its own files, perhaps of an epoch that is to come again."""
     if isinstance(callback, keras.callbacks.CSVLogger):
         callback.append = True
+    checkpointer = getattr(callback, "checkpointer", None)
     if isinstance(callback, getattr(keras.callbacks, "OrbaxCheckpoint", ())):
         for name in ("save_checkpointables", "save_checkpointables_async"):
-            save = partial(getattr(callback.checkpointer, name), force=True, overwrite=True)
-            setattr(callback.checkpointer, name, save)
+            setattr(checkpointer, name, partial(getattr(checkpointer, name), force=True, overwrite=True))
 
 
 def _is_finite(values: Array) -> bool:
