@@ -20,7 +20,10 @@ class Weights:
 
     def view(self, position: int) -> Array:
         """Gives a tensor's value, which may share the variable's memory until the next step."""
-        values = variables.view(self.variables[position]).astype(self._dtypes[position], copy=False)
+        return self._carried(position, variables.view(self.variables[position]))
+
+    def _carried(self, position: int, values: Array) -> Array:
+        values = values.astype(self._dtypes[position], copy=False)
         if not self.variables[position].trainable and values.dtype.kind == "f" and np.isinf(values).any():
             return values.clip(np.finfo(values.dtype).min, np.finfo(values.dtype).max)  # as in a mask; no ps takes Inf
         return values
@@ -29,7 +32,8 @@ class Weights:
         """Says whether a tensor has this value, as nearly as its dtype allows."""
         values, dtype = variables.view(self.variables[position]), self.variables[position].dtype
         with np.errstate(over="ignore"):
-            return np.array_equal(values, array.astype(dtype, copy=False)) or np.array_equal(self.view(position), array)
+            is_same = np.array_equal(values, array.astype(dtype, copy=False))
+        return is_same or np.array_equal(self._carried(position, values), array)
 
     def read(self) -> list[Array]:
         return [np.array(self.view(position), order="C") for position in range(len(self.variables))]
