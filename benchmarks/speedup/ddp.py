@@ -125,11 +125,13 @@ def _rank(task: Task, address: str, rank: int, count: int, hook: str) -> None:
         model.register_comm_hook(powerSGD_hook.PowerSGDState(None, _POWERSGD_RANK, 2), powerSGD_hook.powerSGD_hook)
     averaging: Any = contextlib.nullcontext()
     if hook == "localsgd":
-        import accelerate
+        from accelerate import Accelerator
+        from accelerate.local_sgd import LocalSGD
 
         os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
         os.environ |= dict(zip(("MASTER_ADDR", "MASTER_PORT"), address.split(":"), strict=True))
-        averaging = accelerate.LocalSGD(accelerate.Accelerator(cpu=True), model, _LOCAL_STEPS)
+        averaging = LocalSGD(Accelerator(cpu=True), model, _LOCAL_STEPS)
+        assert averaging.enabled
     orders = [np.random.default_rng([task.seed, epoch]).permutation(SAMPLES) for epoch in range(int(task.epochs))]
     batches = [order[rank::count][at : at + BATCH] for order in orders for at in range(0, SAMPLES // count, BATCH)]
     optimizer = torch.optim.Adam(model.parameters(), task.rate, eps=1e-7, fused=True)
