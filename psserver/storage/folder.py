@@ -1,7 +1,6 @@
 """The checkpoints in a job's folder."""
 
 import contextlib
-import errno
 import logging
 import re
 import secrets
@@ -81,7 +80,7 @@ class Folder:
                     checkpoint.write(state, file)
                 break
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(good) < 2:
+                if not places.is_full(error) or len(good) < 2:
                     raise
                 self.place.remove(good.pop())  # the oldest makes room, and the newest always stays
         self._newest = name

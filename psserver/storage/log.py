@@ -54,7 +54,18 @@ class Writer:
         places.sync(folder)
 
     def append(self, records: Sequence[Record]) -> None:
-        """Returns once they would survive a power cut. After a failure, the segment takes no more."""
+        """Returns once they would survive a power cut. After a failure, the segment is as before and takes no more."""
+        size = self._file.tell()
+        try:
+            self._append(records)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            with contextlib.suppress(OSError):  # on a full disk, the next checkpoint needs the room
+                os.truncate(self._file.name, size)
+            raise
+
+    def _append(self, records: Sequence[Record]) -> None:
         for record in records:
             header, digest = json.dumps(record.header).encode(), xxhash.xxh3_64()
             parts = [memoryview(header), *(blob.data for blob in record.blobs)]

@@ -124,6 +124,10 @@ class LocalPlace:
             partial.unlink(missing_ok=True)
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def sync(path: Path) -> None:
     """Has a file, or a folder's list of names, reach the disk."""
     descriptor = os.open(path, os.O_RDONLY)

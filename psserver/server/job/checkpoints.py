@@ -15,7 +15,7 @@ from psserver.server.job.preparation import Prepared
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.pools import Pool
 from psserver.server.shards.sole import Sole
-from psserver.storage import remote
+from psserver.storage import places, remote
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import Folder
 from psserver.storage.schema import Header, SavedFit
@@ -98,7 +98,13 @@ class Checkpoints:
         self.overflowed = bool(name := saved.overflowed())
         if self.overflowed:
             raise PSError(f"tensor {name!r} has overflowed, so the good ones are kept; resume at a lower learning rate")
-        self._folder.save(saved)
+        try:
+            self._folder.save(saved)
+        except OSError as error:
+            if not places.is_full(error):
+                raise
+            self._durability.make_room()
+            self._folder.save(saved)
 
     def header(self, layout: Layout, fit: SavedFit) -> Header:
         """Makes the header for the weights of a script's call, with no data leased."""

@@ -126,6 +126,11 @@ class Durability:
         if self._store.recorder is not None and len(self._checkpoints) == 1:
             self.want_checkpoint()  # a log follows only its own generation's checkpoints, and that one may get damaged
 
+    def make_room(self) -> None:
+        """Removes the part of the log that the newest checkpoint holds, which is kept only in case that is damaged."""
+        with contextlib.suppress(OSError, IndexError):
+            wal.cut(self._folder, Version(self._generation, self._checkpoints[-1]))
+
     def _announce(self, step: int) -> None:
         if remote.is_url(self._out.name):
             self._make_folder()
@@ -204,8 +209,7 @@ class Durability:
         except (OSError, MemoryError) as error:
             self._failure = f"the log in {self._folder} cannot be written: {first_line(error)}"
             self._is_broken = True
-            with contextlib.suppress(OSError, IndexError):  # on a full disk, the spare part of the log makes room
-                wal.cut(self._folder, Version(self._generation, self._checkpoints[-1]))
+            self.make_room()
 
     def _follows_checkpoint(self, logged: range) -> bool:
         return self._is_announced and bool(self._checkpoints) and logged.start <= self._checkpoints[-1] + 1

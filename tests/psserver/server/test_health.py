@@ -9,6 +9,7 @@ import shutil
 import signal
 import ssl
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +17,15 @@ import trustme
 
 from psserver import Client, recovery
 from psserver.config.addresses import free_address
-from psserver.storage import checkpoint
+from psserver.storage import checkpoint, log
+from psserver.storage.schema import Record
+from psserver.tensors.layout import Version
 from tests.daemons import assert_one_line, command, run, until
 from tests.files import idx_folder
 from tests.psserver.server.test_http import get, port_of
 from tests.psserver.server.test_recovery import ONES, checkpoints, start_over, upload_and_await_checkpoint
+
+MEGABYTE = np.ones(250_000, "f4")
 
 
 def kinds(client):
@@ -75,18 +80,50 @@ def test_what_is_deleted_is_written_anew_and_the_lock_holds(daemons, deleted):
         assert client.download()["w"][0] == -2
 
 
-def test_disk_with_room_for_three_checkpoints_and_none_for_the_log(daemons, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mount = f"mount -t tmpfs -o size=3500k none {disk}"
+def store_on_small_disk(daemons, size):
+    """A plain store of 1 MB, and its folder as seen from here. Its output has no room either."""
+    (disk := daemons.folder / "disk").mkdir()
+    mount = f"mount -t tmpfs -o size={size} none {disk}"
     if subprocess.run(["unshare", "-m", "sh", "-c", mount], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     before = ["unshare", "-m", "sh", "-ec", f'{mount}; exec "$@" >/dev/full 2>&1', "-"]
     ps = daemons.ps("--model=none", "--checkpoint-every=0.01", out=disk, before=before)
     with Client(ps.address) as client:
-        client.initialize({"w": np.zeros(250_000, "f4")})
+        client.initialize({"w": MEGABYTE})
+    return ps, Path(f"/proc/{ps.process.pid}/root{disk}")
+
+
+def test_disk_with_room_for_three_checkpoints_and_none_for_the_log(daemons):
+    ps, _ = store_on_small_disk(daemons, "3500k")
+    with Client(ps.address) as client:
         for _ in range(6):
-            upload_and_await_checkpoint(client, np.ones(250_000, "f4"))
+            upload_and_await_checkpoint(client, MEGABYTE)
     assert run("psctl", "stop", "--cluster-spec", ps.address).returncode == ps.wait() == 0
+
+
+def test_log_before_the_only_checkpoint_makes_room_for_the_next(daemons):
+    ps, folder = store_on_small_disk(daemons, "10m")
+    with Client(ps.address) as client:
+        for _ in range(3):
+            upload_and_await_checkpoint(client, MEGABYTE)
+        for older in sorted(folder.glob("checkpoint-*"))[:-1]:
+            older.unlink()
+        (folder / "other").write_bytes(bytes(shutil.disk_usage(folder).free - 1_500_000))
+        upload_and_await_checkpoint(client, MEGABYTE)
+        assert kinds(client) == []
+
+
+def test_record_that_does_not_fit_gives_its_room_back(daemons):
+    _, folder = store_on_small_disk(daemons, "10m")
+    (own := folder / "own").mkdir()
+    writer = log.Writer(own, Version(1, 1))
+    writer.append([Record({"entries": [], "coordinator": {"step": 1}}, [np.ones(9, "u1")])])
+    (segment,) = own.iterdir()
+    before = segment.read_bytes()
+    with pytest.raises(OSError, match="No space"):
+        writer.append([Record({"entries": [], "coordinator": {"step": 2}}, [np.ones(4000, "u1")] * 3000)])
+    writer.close()
+    assert segment.read_bytes() == before
 
 
 @pytest.mark.slow
