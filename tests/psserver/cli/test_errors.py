@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from psserver.config.addresses import free_address
@@ -16,7 +18,6 @@ from tests.daemons import assert_one_line, run
         ("worker-daemon --cluster-spec ADDRESS --data absent", 2, "no data at"),
         ("psctl run --data absent", 2, "no data at"),
         ("psctl run --data tape://bucket/job", 2, "knows no store called tape"),
-        ("psctl run --data gs://bucket/job", 2, "pip install gcsfs"),
         ("psctl run --out hdfs://127.0.0.1:1/job", 2, "cannot reach hdfs://127.0.0.1:1/job"),
         ("psctl run --worker-gpus 1", 2, "--worker-gpus needs --engine ray or slurm"),
         ("psctl export absent", 2, "cannot read absent"),
@@ -34,3 +35,9 @@ def test_failure_is_one_line_and_leaves_nothing(tmp_path, arguments, status, cau
     (tmp_path / "bad.json").write_text('{"ps": ["node1"]}')
     assert_one_line(run(*arguments.replace("ADDRESS", str(free_address())).split(), cwd=tmp_path), status, cause)
     assert [path.name for path in tmp_path.iterdir()] == ["bad.json"]
+
+
+def test_store_without_its_driver_names_the_package(tmp_path):
+    (tmp_path / "gcsfs.py").write_text("raise ImportError")  # an installed driver would call the real store
+    result = run("psctl", "run", "--data=gs://bucket/job", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert_one_line(result, 2, "pip install gcsfs")
