@@ -1,5 +1,6 @@
 """The installed commands. Ctrl-C ends one cleanly even while it is still importing its code."""
 
+import gc
 import importlib
 import os
 import signal
@@ -12,7 +13,10 @@ def _start(name: str, module: str) -> int:
 
     if (before := signal.getsignal(signal.SIGINT)) == signal.default_int_handler:
         signal.signal(signal.SIGINT, leave)
+    gc.disable()  # what the imports make stays to the end, so collecting would only slow the start and the exit
     main = importlib.import_module(module).main
+    gc.freeze()
+    gc.enable()
     try:
         signal.signal(signal.SIGINT, before)
         return int(main())
