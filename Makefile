@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PARALLEL ?= --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-slow test-differential test-backends test-pytorch test-gpu test-oldest test-engines lint format stubs constraints bench-env
+.PHONY: run test test-slow test-differential test-backends test-pytorch test-gpu test-oldest test-engines ci-env lint format stubs constraints bench-env
 
 run: $(VENV)/.core
 	$(BIN)/psctl run $(ARGS)
@@ -72,6 +72,11 @@ stubs: $(VENV)/.dev
 	$(BIN)/python -m tests.idl.stubs > idl/__init__.pyi
 
 bench-env: $(VENV)/.bench
+
+# One run of pip is quicker than one for each extra.
+ci-env: | $(BIN)/pip
+	$(PIP) --editable '.[dev,backends,lightning,transformers,engines]'
+	@for part in core dev backends lightning transformers engines; do touch $(VENV)/.$$part; done
 
 # Pins what the newest releases resolve to, from an empty environment.
 constraints:

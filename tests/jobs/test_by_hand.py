@@ -22,6 +22,8 @@ from tests import models
 from tests.daemons import Daemons, assert_one_line, run, until
 from tests.files import idx_folder, stripes
 
+pytestmark = pytest.mark.slow
+
 IMAGES, LABELS = stripes(40, 9)
 
 
@@ -128,7 +130,6 @@ def test_client_from_the_apache_compiler_calls_both_services(job, tmp_path, monk
     transport.close()
 
 
-@pytest.mark.slow
 def test_worker_with_a_different_model_is_turned_away(job):
     result = run("worker-daemon", "--cluster-spec", job.spec, "--model", "mlp")
     assert_one_line(result, 2, "the model mlp differs from the ps's", "6 tensors, expected 11")

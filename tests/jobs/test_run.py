@@ -62,6 +62,7 @@ def test_ctrl_c_checkpoints_and_leaves_no_process(daemons, tmp_path):
     assert list((tmp_path / "out").glob("checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_killed_launcher_leaves_no_process_either(daemons):
     launcher = daemons.start("psctl", "run", "--epochs", 10_000)
     until(lambda: sum("--cluster-spec" in " ".join(child.cmdline()) for child in children(launcher)) == 3)

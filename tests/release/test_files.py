@@ -56,10 +56,8 @@ def test_checkpoint_scores_as_it_did(name, step, loss, capsys):
     assert (scores["step"], scores["test_loss"]) == (step, pytest.approx(loss, abs=1e-5))
 
 
-@pytest.mark.parametrize(
-    ("name", "servers", "mode"),
-    [("finished", 1, "async"), pytest.param("sharded", 3, "bounded", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "servers", "mode"), [("finished", 1, "async"), ("sharded", 3, "bounded")])
 def test_job_resumes_in_its_own_mode_with_its_history(daemons, tmp_path, name, servers, mode):
     out = folder_of(name, tmp_path)
     launcher = daemons.start("psctl", "run", "--out", out, "--epochs=6", "--workers=1", "--servers", servers)

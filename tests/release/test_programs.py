@@ -77,6 +77,7 @@ def test_readme_script_prints_what_it_said(release, tmp_path):
     assert run("psctl", "run", "--workers", 2, "train.py", cwd=tmp_path).stdout == printed
 
 
+@pytest.mark.slow
 def test_documented_metrics_and_keys_of_the_summary_remain(release, daemons, tmp_path):
     job = ("--model=sparse", "--data", idx_folder(tmp_path / "data"), "--epochs=20", "--evaluate-every=10")
     ps = daemons.ps(*job, "--http-port=0").expect("the page is at")

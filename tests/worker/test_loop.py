@@ -41,6 +41,7 @@ def loop_of(daemons, *flags, loss=0.5, **job):
     return ps, trainer, Loop(session, Prefetcher(session, job.prefetch), trainer, job)
 
 
+@pytest.mark.slow
 def test_blocking_local_steps_start_from_the_workers_own_last_delta(daemons):
     _, trainer, loop = loop_of(daemons, "--local-steps=2", local_steps=2, blocking=True, prefetch="eager")
     loop.run()
@@ -58,6 +59,7 @@ def test_loss_that_is_not_finite_uploads_nothing_and_a_sound_loop_then_applies_e
         assert client.download()["1:bias"].tolist() == [-20] * 4
 
 
+@pytest.mark.slow
 def test_gradient_that_overflows_before_the_loss_does_is_divergence_too(daemons):
     _, trainer, loop = loop_of(daemons, "--mode=async")
     for value, words in ((1e20, "square overflows"), (np.nan, "NaN or Inf")):

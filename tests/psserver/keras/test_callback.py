@@ -117,6 +117,7 @@ def test_bounded_ps_refuses_a_stale_delta(daemons):
     assert (status.updates_refused > 0, status.max_staleness <= 2) == (True, True)
 
 
+@pytest.mark.slow
 def test_copies_go_on_after_the_ps_has_lost_their_uploads(daemons, caplog):
     ps = daemons.plain_store()
     first, second = model(), model()
@@ -140,6 +141,7 @@ def test_copies_go_on_after_the_ps_has_lost_their_uploads(daemons, caplog):
     np.testing.assert_array_equal(first.get_weights()[0], second.get_weights()[0])
 
 
+@pytest.mark.slow
 def test_level_copies_come_to_move_the_weights_by_the_sum_of_their_steps(ps):
     def climb(_):
         line = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])

@@ -141,6 +141,7 @@ def test_sigterm_to_a_shard_loses_no_upload(daemons):
         assert (client.exchange(ONES)["big"] == -2).all()
 
 
+@pytest.mark.slow
 def test_checkpoint_resumes_on_any_number_of_shards_under_a_running_client(daemons):
     flags = ("--model", "none", "--optimizer", "adam")
     shards, straight = daemons.shards(3, *flags), daemons.ps(*flags)

@@ -25,7 +25,7 @@ def send(rig, session, values, sequence):
     return rig.send(session, Update(sequence, {0: values}, encoded=[wire]))
 
 
-@pytest.mark.parametrize("gradients", [1, 2])
+@pytest.mark.parametrize("gradients", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_log_cut_at_every_byte_keeps_all_that_was_synced_and_repeats_nothing(tmp_path, monkeypatch, gradients):
     rules = {"optimizer": ADAM, "gate": Gate(gradients)}
     rig, records, synced, states = Rig(2, **rules), [], {0: 0}, {}
