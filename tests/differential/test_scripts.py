@@ -23,3 +23,8 @@ def test_three_unequal_copies(name, tmp_path):
 @pytest.mark.parametrize("name", ways.cases(OWN, "resumed"))
 def test_killed_and_resumed(name, tmp_path):
     ways.resumed(name, OWN[name], tmp_path)
+
+
+def test_one_copy_resumes_with_what_a_batch_hook_had_set(tmp_path):
+    name = "rate_that_drops_in_mid_epoch"
+    ways.resumed(name, OWN[name], tmp_path, count=1)

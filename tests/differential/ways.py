@@ -45,8 +45,8 @@ def shared(name, script, folder):
         assert_same({key: figures[key] for key in common}, {key: chiefs[key] for key in common}, to_rounding=True)
 
 
-def resumed(name, script, folder):
-    count, durable = 1 if script.refusal else 2, ["--durable"] * (sum(name.encode()) % 2)
+def resumed(name, script, folder, count=2):
+    count, durable = 1 if script.refusal else count, ["--durable"] * (sum(name.encode()) % 2)
     harness.copies(name, folder, count, killed_in=script.killed_in, ps_flags=durable)
     (figures, *_), _ = harness.copies(name, folder, count, ps_flags=durable)
     once = [key for key in figures if not key.startswith("chief's live")]  # as a callback has seen each epoch happen

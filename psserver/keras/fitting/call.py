@@ -258,14 +258,13 @@ class Call:
                 kept = worker.result()[1]
                 for stopper in stoppers:
                     stopper.best_weights = [kept[position] for position in range(len(self._model.weights))]
+        elif status.is_chief:  # the state's changes are its own, and its batch hooks may have made later ones
+            trainer.refresh(state.steps, has_changes=False)
         else:
-            if epoch <= self._last_epoch and not status.is_chief:
+            if epoch <= self._last_epoch:
                 self._changes.go_back(state.changes)
-            has_changes = self._changes.apply(
-                state.changes, worker.attachment, None if status.is_chief else state.repeated
-            )
+            has_changes = self._changes.apply(state.changes, worker.attachment, state.repeated)
             trainer.refresh(state.steps, has_changes=has_changes)
-        if not status.is_chief:
             self._loop.hooks.begin_epoch()
             self._loop.repeat(state.repeated, state)
             self._model.stop_training = False

@@ -189,8 +189,8 @@ class Chief:
 
     @contextlib.contextmanager
     def steering(self, *, shared: bool) -> Iterator[None]:
-        """Records what batch hooks change, for `steered`."""
-        if not (self._hooks.has_users and shared):
+        """Records what batch hooks change, for `steered` and for a job that resumes."""
+        if not self._hooks.has_users:
             yield
             return
         self._at_batches = self._at_batches or self._changes.watch(self._trainer.carried, quick=True)
@@ -198,7 +198,7 @@ class Chief:
         self._changes.forget(own, keep=self._first_serials)
         yield
         found = [change for change in self._at_batches.changes() if change.path not in self._own_paths]
-        self._changes.record(found, must_send=True, attaches=False)
+        self._changes.record(found, must_send=shared or self.is_shared, attaches=False)
 
     def steered(self) -> bytes | None:
         """Tells the other copies what the batch hooks have changed in this epoch, and whether they have stopped it."""

@@ -175,6 +175,30 @@ def rate_for_each_batch():
 
 
 @script(core=("shared",))
+def rate_that_decays_at_each_batch():
+    def decay(batch, logs):
+        model.optimizer.learning_rate = 0.99 * float(ops.convert_to_numpy(model.optimizer.learning_rate))
+
+    model = line(optimizers.SGD(0.1))
+    history = fit(model, X, Y, 8, 4, 0, [callbacks.LambdaCallback(on_train_batch_end=decay)])
+    return usual(model, history) | {"rate": near(model.optimizer.learning_rate, 1e-8)}
+
+
+@script(killed_in=2)
+def rate_that_drops_in_mid_epoch():
+    class Drop(callbacks.Callback):
+        step = 0
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.step += 1
+            if self.step == 90:
+                self.model.optimizer.learning_rate = 0.01
+
+    history = fit(model := line(optimizers.SGD(0.1)), X, Y, 8, 4, 0, [Drop()])
+    return usual(model, history) | {"rate": near(model.optimizer.learning_rate, 1e-8)}
+
+
+@script(core=("shared",))
 def pruning():
     class Pruning(callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
