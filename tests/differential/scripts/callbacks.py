@@ -176,11 +176,12 @@ def rate_for_each_batch():
 
 @script(core=("shared",))
 def rate_that_decays_at_each_batch():
-    def decay(batch, logs):
-        model.optimizer.learning_rate = 0.99 * float(ops.convert_to_numpy(model.optimizer.learning_rate))
+    class Decay(callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            optimizer = self.model.optimizer
+            optimizer.learning_rate = 0.99 * float(ops.convert_to_numpy(optimizer.learning_rate))
 
-    model = line(optimizers.SGD(0.1))
-    history = fit(model, X, Y, 8, 4, 0, [callbacks.LambdaCallback(on_train_batch_end=decay)])
+    history = fit(model := line(optimizers.SGD(0.1)), X, Y, 8, 4, 0, [Decay()])
     return usual(model, history) | {"rate": near(model.optimizer.learning_rate, 1e-8)}
 
 
