@@ -1,9 +1,10 @@
 """The installed commands. Ctrl-C ends one cleanly even while it is still importing its code."""
 
-import gc
 import importlib
 import os
 import signal
+
+from psserver.collector import uncollected
 
 
 def _start(name: str, module: str) -> int:
@@ -13,10 +14,8 @@ def _start(name: str, module: str) -> int:
 
     if (before := signal.getsignal(signal.SIGINT)) == signal.default_int_handler:
         signal.signal(signal.SIGINT, leave)
-    gc.disable()  # what the imports make stays to the end, so collecting would only slow the start and the exit
-    main = importlib.import_module(module).main
-    gc.freeze()
-    gc.enable()
+    with uncollected():
+        main = importlib.import_module(module).main
     try:
         signal.signal(signal.SIGINT, before)
         return int(main())

@@ -1,9 +1,9 @@
-import gc
 import os
 
 import hypothesis
 import pytest
 
+from psserver.collector import uncollected
 from tests.daemons import Daemons
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -18,12 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Hides the frameworks that test modules import from the collector, whose scans would slow every test."""
-    gc.disable()
-    try:
+    with uncollected():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import importlib
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 import wrapt
 
+from psserver.collector import uncollected
 from psserver.config import commands, gpus
 from psserver.errors import InputError
 
@@ -48,7 +48,7 @@ def start(device: str, index: int = 0, *, in_rounds: bool = False) -> str:
         keep_to_cpu()
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several workers can share a card
-    with _uninterrupted(), _uncollected(), _without_stderr() if quiet else contextlib.nullcontext():
+    with _uninterrupted(), uncollected(), _without_stderr() if quiet else contextlib.nullcontext():
         try:
             library = importlib.import_module(backend)
         except ModuleNotFoundError:
@@ -146,17 +146,6 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
     if caught:
         signal.raise_signal(caught[0])
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Hides what the import makes from the collector, whose scans would slow the start and later stall a step."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextlib.contextmanager
