@@ -526,4 +526,11 @@ class ModelFile:
     TEMPLATE: ClassVar[int]
     SAFETENSORS: ClassVar[int]
 
+@dataclass(kw_only=True)
+class Excerpt:
+    start: int = ...
+    size: int
+    digest: str | None = ...
+    slots_start: int | None = ...
+
 Fits: Any

@@ -117,6 +117,14 @@ enum ModelFile {
   SAFETENSORS = 3,   // the result of a PyTorch loop
 }
 
+// Bytes that are named in place of being sent: those of a tensor that the ps has, or of its optimizer's slots.
+struct Excerpt {
+  1: i64 start = 0,             // in the file
+  2: required i64 size,
+  3: optional string digest,    // XXH3-64. Without it, they are zeros.
+  4: optional i64 slots_start,  // in the attachment that holds the slots
+}
+
 service Fits {
   // It waits, for a second at most, while the copy has nothing to do.
   FitStatus follow_fit(1: required string session, 2: required Call call, 3: required WorkerRole role)
@@ -139,15 +147,18 @@ service Fits {
 
   // For the chief. `begin_fit` replaces the run, and first moves aside what the job has of this call or a later one.
   void begin_fit(1: required string session, 2: required Call call, 3: required Start start,
-                 4: required list<store.Tensor> layout, 5: required store.Blob blob)
+                 4: required list<store.Tensor> layout, 5: required store.Blob blob,
+                 6: required map<i32, string> held)  // the digests of the tensors that the blob leaves out
       throws (1: store.Failure failure),
   // Takes the call that the ps has as the script's own. If it is unfinished, it gets these epochs and batches.
   void adopt_fit(1: required string session, 2: required Call call, 3: required map<string, string> signature,
                  4: required FitConfig config) throws (1: store.Failure failure),
   void decide_fit(1: required string session, 2: required Call call, 3: required Decision decision)
       throws (1: store.Failure failure),
-  // The file comes in parts, so that it is never in memory. False if the ps lacks those before `offset`.
-  bool store_model(1: required string session, 2: required ModelFile kind, 3: required store.Piece part,
-                   4: required i64 offset, 5: required bool is_last)
+  // Says which of these the ps has, so that they need not travel.
+  list<bool> has_excerpts(1: required string session, 2: required list<Excerpt> excerpts)
+      throws (1: store.Failure failure),
+  // Takes what was appended: the file without its excerpts. False if the ps no longer has one of those.
+  bool store_model(1: required string session, 2: required ModelFile kind, 3: required list<Excerpt> excerpts)
       throws (1: store.Failure failure),
 }

@@ -3,7 +3,7 @@
 // A client that was generated from an earlier release's file goes on working, in all that docs/protocol.md shows.
 
 // psserver's own daemons and libraries work only with a ps of the same number.
-const i32 PROTOCOL = 2
+const i32 PROTOCOL = 3
 
 enum ErrorCode {
   INVALID = 1,       // the call is malformed, or its values are wrong
@@ -400,9 +400,11 @@ service Store {
   Grant claim_round(1: required string session, 2: required Pace pace, 3: bool want_leases = 1)
       throws (1: Failure failure),
 
-  // Bytes that go into the checkpoints of a job in rounds, such as an optimizer's slots.
-  void put_attachment(1: required string session, 2: required string name, 3: required Piece piece)
+  // Adds to the bytes that this connection's next `put_attachment` or `store_model` takes. They wait on the disk.
+  void append(1: required string session, 2: required Piece piece, 3: required bool is_first)
       throws (1: Failure failure),
+  // Bytes that go into the checkpoints of a job in rounds, such as an optimizer's slots.
+  void put_attachment(1: required string session, 2: required string name) throws (1: Failure failure),
   Attachment attachment(1: required string session, 2: required string name) throws (1: Failure failure),
 
   // `upload` waits for the step that its gradient joins; `non_blocking_upload` does not.

@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import xxhash
 
 import idl
-from psserver.client import heartbeat, signature, slots
+from psserver.client import excerpts, heartbeat, signature, slots
 from psserver.client.channel import Channel, Target
 from psserver.client.connection import Connection
 from psserver.client.session import Session
@@ -25,13 +25,14 @@ from psserver.config.script import Placement
 from psserver.config.spec import Address, ClusterSpec, Source
 from psserver.errors import InputError
 from psserver.limits import MIB
-from psserver.tensors import buffers
+from psserver.store.attachments import OPTIMIZER
+from psserver.tensors import buffers, spill
 from psserver.tensors.layout import Array, Layout
-from psserver.wire import blobs, pieces
+from psserver.wire import blobs
 
 _PATIENCE_SECONDS, _SILENCE_SECONDS = 900.0, 60.0
 _FIRST_CONTACT_SECONDS = 60.0
-_PART_BYTES = 8 * MIB
+_WORTH_SENDING_AHEAD = MIB // 4
 
 _workers: dict[Address, "ScriptWorker"] = {}  # the latest used is the last
 
@@ -45,6 +46,8 @@ class ScriptWorker:
         self._calls, self._open = itertools.count(), contextlib.ExitStack()
         self.call: idl.Call
         self._attached: set[str] = set()
+        self._sender, self._beside = ThreadPoolExecutor(1, "psserver-slots"), session.open_channel()
+        self._ahead: Future[None] | None = None
         description = Description.from_json(session.main.call("describe").job)
         self.job, self.identity = description.job, description.identity
         self.copies = (placed and placed.copies) or self.job.workers  # that were started together
@@ -74,6 +77,8 @@ class ScriptWorker:
     def enter(self) -> None:
         """Goes on to the script's next call."""
         self.session.drain()  # of a call that was left by an exception
+        wait(filter(None, [self._ahead]))
+        self._ahead = None
         launch, is_local = (self.placed.launch, self.placed.is_local) if self.placed else ("", False)
         self.call = idl.Call(index=next(self._calls), launch=launch, is_remote=not is_local)
 
@@ -173,9 +178,20 @@ class ScriptWorker:
         start = idl.Start(
             id=secrets.token_hex(8), signature=signature, config=config, decision=decision, continues=continues
         )
-        blob, staged = blobs.pack_raw(weights)
+        held = self._held_among(weights)
+        sections = [blobs.encode(p, array, idl.Codec.RAW) for p, array in enumerate(weights) if p not in held]
+        blob, staged = blobs.pack(sections, reply=False)
         self.session.expect(layout)
-        self._ask("begin_fit", staged, start=start, layout=layout.message(), blob=blob)
+        self._ask("begin_fit", staged, start=start, layout=layout.message(), blob=blob, held=held)
+
+    def _held_among(self, weights: Sequence[Array]) -> dict[int, str]:
+        """Gives the digests of those that the ps has from the last call, as it has a frozen base."""
+        digests = {p: buffers.digest(array) for p, array in enumerate(weights) if array.nbytes >= excerpts.SMALLEST}
+        held = self._has([idl.Excerpt(size=weights[p].nbytes, digest=digest) for p, digest in digests.items()])
+        return dict(itertools.compress(digests.items(), held))
+
+    def _has(self, named: list[idl.Excerpt]) -> list[bool]:
+        return list(self.session.main.call("has_excerpts", session=self.session.id, excerpts=named)) if named else []
 
     def adopt(self, signature: dict[str, str], config: idl.FitConfig) -> None:
         self._ask("adopt_fit", signature=signature, config=config)
@@ -183,18 +199,30 @@ class ScriptWorker:
     def decide(self, decision: idl.Decision) -> None:
         self._ask("decide_fit", decision=decision)
 
-    def store_model(self, path: Path, kind: int) -> None:
-        def send(connection: Connection) -> bool:
-            with path.open("rb") as file:
-                for offset in range(0, size := path.stat().st_size, _PART_BYTES):
-                    *staged, last = pieces.split([memoryview(file.read(_PART_BYTES))])
-                    place = {"kind": kind, "offset": offset, "is_last": offset + _PART_BYTES >= size}
-                    if not connection.call("store_model", staged, session=self.session.id, part=last, **place):
-                        return False
-            return True
+    def send_slots_ahead(self, data: Array | None) -> None:
+        """Starts to upload the slots that the call will end with, while the links carry its weights the other way."""
+        if data is not None and len(data) > _WORTH_SENDING_AHEAD and self._ahead is None:
+            self._ahead = self._sender.submit(slots.attach, self.session, OPTIMIZER, data, self._beside)
 
-        while not self.session.main.run(send):
-            pass
+    def attach_slots(self, data: Array) -> None:
+        """Uploads them, unless just these went ahead and are still there."""
+        ahead, self._ahead = self._ahead, None
+        whole = [idl.Excerpt(size=len(data), digest=spill.digest(data), slots_start=0)] if ahead else []
+        if ahead is None or ahead.exception() is not None or not all(self._has(whole)):
+            slots.attach(self.session, OPTIMIZER, data)
+
+    def store_model(self, kind: int, file: Array, places: Iterable[range], attached: Array | None = None) -> None:
+        """Uploads a model's file, but for the arrays at `places` that are the ps's weights or `attached` slots."""
+        session, named = self.session, excerpts.of(file, places, attached)
+
+        def send(connection: Connection) -> bool:
+            slots.append(connection, session, excerpts.without(file, named))
+            return bool(connection.call("store_model", session=session.id, kind=kind, excerpts=named))
+
+        while True:
+            named = list(itertools.compress(named, self._has(named)))
+            if session.main.run(send):
+                return
 
     def report(self) -> None:
         """Sends this copy's stopwatch now, so that the summary has it."""

@@ -1,14 +1,18 @@
 """Leaves an optimizer's slots with the ps, and fetches them. New slots take full-size steps on a converged model."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from psserver.client.channel import Channel
 from psserver.client.connection import Connection
 from psserver.client.replica import Replica
 from psserver.client.session import Session
+from psserver.limits import PIECE_BYTES
 from psserver.store.attachments import OPTIMIZER
+from psserver.tensors import spill
 from psserver.tensors.layout import Array
 from psserver.wire import pieces
 
@@ -18,9 +22,26 @@ _TRIES = 10  # of a second each
 ANY_SIZE = 1 << 62
 
 
-def attach(session: Session, name: str, data: Array) -> None:
-    *staged, last = pieces.split([data.data])
-    session.main.run(lambda c: c.call("put_attachment", staged, session=session.id, name=name, piece=last))
+def append(connection: Connection, session: Session, stretches: Sequence[Array]) -> None:
+    """Uploads bytes for the connection's next call that takes some. Small stretches go together."""
+    parts, room = [list[memoryview]()], PIECE_BYTES
+    for block in itertools.chain(*map(spill.blocks, stretches)):
+        if len(block) > room:
+            parts, room = [*parts, []], PIECE_BYTES
+        parts[-1].append(block)
+        room -= len(block)
+    for number, chunks in enumerate(parts):
+        connection.call("append", session=session.id, piece=pieces.split(chunks)[0], is_first=not number)
+        for chunk in chunks[-1:]:
+            spill.release(chunk)
+
+
+def attach(session: Session, name: str, data: Array, channel: Channel | None = None) -> None:
+    def send(connection: Connection) -> None:
+        append(connection, session, [data])
+        connection.call("put_attachment", session=session.id, name=name)
+
+    (channel or session.main).run(send)
 
 
 def fetch(session: Session, method: str = "attachment", **arguments: object) -> Array | None:

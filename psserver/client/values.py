@@ -24,8 +24,9 @@ class Unsendable(Exception):
 class Encoder:
     """A subclass adds a framework's tensors and objects."""
 
-    def __init__(self, *, attaches: bool = False) -> None:
-        self._attaches = attaches
+    def __init__(self, *, attaches: bool = False, copies: bool = True) -> None:
+        """Unless it `copies`, its attachments share the memory of the values."""
+        self._attaches, self._copies = attaches, copies
         self.attachments: dict[str, Array] = {}
 
     def whole(self, value: Any) -> Any:
@@ -38,7 +39,7 @@ class Encoder:
     def _bytes(self, data: Array) -> dict[str, str]:
         if not self._attaches or data.nbytes <= _INLINE_BYTES:
             return {"base64": base64.b64encode(buffers.bytes_of(data)).decode()}
-        self.attachments[name := buffers.digest(data)] = np.array(buffers.bytes_of(data), np.uint8)
+        self.attachments[name := buffers.digest(data)] = np.array(buffers.bytes_of(data), copy=self._copies)
         return {"attachment": name}
 
     def encode(self, value: Any) -> Any:

@@ -4,7 +4,6 @@ Invariant: between steps, `iterations` counts the steps of all workers. Less its
 slots have seen, which is what Adam's bias correction needs.
 """
 
-import io
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 
 from psserver.keras import variables
-from psserver.tensors import buffers
+from psserver.tensors import buffers, spill
 from psserver.tensors.layout import Array
 
 _left = weakref.WeakKeyDictionary[Any, tuple[int, int]]()  # each optimizer's count and offset as its last call ended
@@ -158,17 +157,20 @@ class OptimizerState:
         if not (slots := self._slots()) or not (even_if_new or self.own_counts().any()):
             return None
         arrays = [_plain(slot) if weight is None else _plain(slot) - _plain(weight) for slot, weight in slots]
-        np.savez(file := io.BytesIO(), *arrays, own_counts=self.own_counts())
-        return np.frombuffer(file.getbuffer(), np.uint8)
+        np.savez(file := spill.Spill(), *arrays, own_counts=self.own_counts())
+        return file.take()
 
     def unpack(self, data: Array) -> None:
         """Takes another worker's slots, unless they are of another kind of optimizer."""
-        with np.load(io.BytesIO(data.data)) as file:
-            own_counts, arrays = file["own_counts"], [file[f"arr_{n}"] for n in range(len(file.files) - 1)]
         slots = self._slots()
-        if len(own_counts) == len(self.optimizers) and [a.shape for a in arrays] == [tuple(s.shape) for s, _ in slots]:
-            for (slot, weight), array in zip(slots, arrays, strict=True):
-                variables.assign(slot, array if weight is None else np.asarray(array + _plain(weight)))
+        with np.load(spill.Reader(data)) as file:
+            own_counts, names = file["own_counts"], [f"arr_{n}" for n in range(len(file.files) - 1)]
+            if len(own_counts) != len(self.optimizers):
+                return
+            if [file[name].shape for name in names] != [tuple(slot.shape) for slot, _ in slots]:
+                return
+            for (slot, weight), name in zip(slots, names, strict=True):
+                variables.assign(slot, file[name] if weight is None else np.asarray(file[name] + _plain(weight)))
             self.offsets[:], self._first_own, self._steps = self.counts() - own_counts, own_counts, 0
             self._averaged = self._overwritten = self._next
 

@@ -35,8 +35,11 @@ class Weights:
             is_same = np.array_equal(values, array.astype(dtype, copy=False))
         return is_same or np.array_equal(self._carried(position, values), array)
 
+    def views(self) -> list[Array]:
+        return list(map(self.view, range(len(self.variables))))
+
     def read(self) -> list[Array]:
-        return [np.array(self.view(position), order="C") for position in range(len(self.variables))]
+        return [np.array(view, order="C") for view in self.views()]
 
     def write(self, arrays: Mapping[int, Array]) -> bool:
         """Assigns these tensors. Returns whether traced functions hold constants that were derived from one."""

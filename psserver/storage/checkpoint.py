@@ -1,5 +1,6 @@
 """The bytes of a checkpoint. docs/guarantees.md gives the format. Nothing in it is code."""
 
+import itertools
 import json
 import math
 import struct
@@ -13,6 +14,7 @@ import idl
 from idl.plain import from_plain
 from psserver.errors import InputError, PSError
 from psserver.storage.schema import Header
+from psserver.tensors import spill
 from psserver.tensors.buffers import bytes_of
 from psserver.tensors.layout import Array, Layout, check_array_type
 
@@ -65,11 +67,10 @@ def write(checkpoint: Checkpoint, file: BinaryIO) -> None:
     types = [{"dtype": array.dtype.name, "shape": array.shape} for array in arrays]
     header = json.dumps({"state": checkpoint.state, "arrays": types, "attachments": [*checkpoint.attachments]}).encode()
     digest = xxhash.xxh3_128()
-    prefix = memoryview(_PREFIX.pack(_MAGIC, FORMAT, len(header)) + header)
-    for data in (prefix, *map(bytes_of, arrays)):
-        for start in range(0, len(data), _STRIDE):
-            digest.update(data[start : start + _STRIDE])
-            file.write(data[start : start + _STRIDE])
+    prefix = np.frombuffer(_PREFIX.pack(_MAGIC, FORMAT, len(header)) + header, np.uint8)
+    for block in itertools.chain(*map(spill.blocks, (prefix, *arrays))):
+        digest.update(block)
+        file.write(block)
     file.write(digest.digest())
 
 

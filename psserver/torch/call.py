@@ -9,7 +9,6 @@ import json
 import logging
 import math
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +20,6 @@ from psserver.client.epochs import DIVERGED, EpochDriver
 from psserver.client.fits import ScriptWorker
 from psserver.client.randomness import Generators
 from psserver.client.signature import Verdict
-from psserver.client.slots import attach
 from psserver.errors import Diverged, InputError, PSError
 from psserver.store.attachments import OPTIMIZER
 from psserver.tensors import buffers
@@ -231,20 +229,19 @@ class Call:
             worker.attach(attachments)
             if (ends or is_new_run or (driver and driver.slots.is_due())) and (slots := replica.slots()) is not None:
                 if driver is None or ends or is_new_run:
-                    attach(worker.session, OPTIMIZER, slots)
+                    worker.attach_slots(slots)
                 else:
                     driver.slots.pack()()
                 decision.attachments = [*attachments, OPTIMIZER]
+            if driver is not None and not is_new_run:
+                driver.publish(self._merged, with_view=ends and cause is not None)
             if ends:
-                with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
-                    replica.save(path := Path(folder, "model"))
-                    worker.store_model(path, idl.ModelFile.SAFETENSORS)
+                worker.store_model(idl.ModelFile.SAFETENSORS, *replica.saved())
                 worker.report()
             if is_new_run or driver is None:
                 worker.begin(self._signature, self._config, decision, layout, replica.read(), continues=self._is_begun)
                 self._driver = None
             else:
-                driver.publish(self._merged, with_view=ends and cause is not None)
                 worker.decide(decision)
             status = worker.status()  # a ps that has started again may not have heard it
             if status.phase != idl.Phase.NEW and (status.phase, status.epoch) != (idl.Phase.CLOSED, self._due):
@@ -331,7 +328,9 @@ class Call:
         with replica.epoch():
             while records is None:
                 yield from self._train(driver, reader, span, stop)
-                self._merged = driver.merged_weights(exactly=self.epoch + 1 == self._epochs.stop)
+                if (is_last := self.epoch + 1 == self._epochs.stop) and worker.is_chief:
+                    worker.send_slots_ahead(replica.slots())
+                self._merged = driver.merged_weights(exactly=is_last)
                 if not (attendance := worker.attend(self.epoch, idl.Attending.LEAVE)).is_present:
                     raise self.out_of_step()
                 records = attendance.tallies

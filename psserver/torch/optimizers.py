@@ -4,7 +4,6 @@ The user's settings are changed only inside `step`, so schedulers and checkpoint
 """
 
 import contextlib
-import io
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from psserver.errors import InputError
 from psserver.optim import merge
+from psserver.tensors import spill
 from psserver.tensors.layout import Array
 from psserver.torch.values import Decoder, Encoder, is_plain
 
@@ -126,14 +126,14 @@ class Optimizers:
         """Writes the slots as an .npz file. None if there are none."""
         if not any(optimizer.state for optimizer in self.all):
             return None
-        encoder = Encoder(attaches=True)
+        encoder = Encoder(attaches=True, copies=False)
         text = json.dumps(encoder.encode([optimizer.state_dict()["state"] for optimizer in self.all]))
         arrays: dict[str, Any] = encoder.attachments | {"state": np.frombuffer(text.encode(), np.uint8)}
-        np.savez(file := io.BytesIO(), **arrays)
-        return np.frombuffer(file.getbuffer(), np.uint8)
+        np.savez(file := spill.Spill(), **arrays)
+        return file.take()
 
     def unpack(self, data: Array) -> None:
-        with np.load(io.BytesIO(data.data)) as file:
+        with np.load(spill.Reader(data)) as file:
             states = Decoder(file.get).decode(json.loads(bytes(file["state"])))
         for optimizer, state in zip(self.all, states, strict=True):
             groups = optimizer.param_groups

@@ -1,5 +1,8 @@
 """The tensors of a PyTorch model as the arrays of a layout. Only the thread that trains calls it."""
 
+import json
+import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 import idl
 from psserver import limits
 from psserver.errors import InputError
+from psserver.tensors import spill
 from psserver.tensors.layout import DTYPES, Array, Layout, Tensor
 
 _STATISTICS = ("running_mean", "running_var")
@@ -183,13 +187,26 @@ class Tensors:
         self._synchronize()
         self.touch()
 
-    def save(self, path: Path) -> None:
-        """Writes the `state_dict`, with a copy of a tied tensor under each of its names."""
+    def saved(self) -> tuple[Array, list[range]]:
+        """Makes a safetensors file of the `state_dict`, with a tied tensor under each of its names.
+
+        Returns its bytes, and where the tensors lie in them.
+        """
         import safetensors.torch
 
         state = {k: v for k, v in self.model.state_dict().items() if isinstance(v, torch.Tensor)}
-        copies = {name.replace(_COMPILED, ""): each.to("cpu", copy=True).contiguous() for name, each in state.items()}
-        safetensors.torch.save_file(copies, path, {"format": "pt"})
+        uses = Counter(each.untyped_storage().data_ptr() for each in state.values())
+        own = {
+            name.replace(_COMPILED, ""): each.to("cpu", copy=uses[each.untyped_storage().data_ptr()] > 1).contiguous()
+            for name, each in state.items()
+        }
+        with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
+            safetensors.torch.save_file(own, path := Path(folder, "model"), {"format": "pt"})
+            with path.open("rb") as file:
+                data = spill.mapped(file)
+        first = 8 + int.from_bytes(data[:8], "little")  # after the header's length, and the header
+        ends = (each["data_offsets"] for each in json.loads(bytes(data[8:first])).values() if "data_offsets" in each)
+        return data, [range(first + start, first + stop) for start, stop in ends]
 
 
 def _is_viewable(tensor: Any) -> bool:

@@ -15,7 +15,6 @@ from psserver.client.epochs import EpochDriver
 from psserver.client.fits import ScriptWorker
 from psserver.client.randomness import Generators
 from psserver.client.signature import Verdict
-from psserver.client.slots import attach
 from psserver.errors import InputError, PSError
 from psserver.keras import roles
 from psserver.keras.fitting import files, identity
@@ -150,7 +149,7 @@ class Call:
 
     def _judge(self, status: idl.FitStatus) -> Verdict:
         def can_extend() -> bool:
-            state = State.decode(self._worker.result(self._trainer.replica.weights.read())[0])
+            state = State.decode(self._worker.result(self._trainer.replica.weights.views())[0])
             return bool(state.epochs) and not state.was_stopped and state.epochs[-1] + 1 < self._arguments.epochs
 
         return Verdict.ADOPT if self._is_compared else self._worker.judge(self._signature, status, can_extend)
@@ -167,9 +166,11 @@ class Call:
             driver.is_new = False
         if not self._has_own_seeds:
             self._reseed(state, status)
-        driver.load(merged := driver.merged_weights(exactly=status.epoch >= self._arguments.epochs))
+        if is_last := status.epoch >= self._arguments.epochs:
+            self._worker.send_slots_ahead(self._trainer.replica.slots())
+        driver.load(merged := driver.merged_weights(exactly=is_last))
         self._validation.is_shared = state.shares_validation and self._validation.prepare(state.seed)
-        self._feed.finish(epoch - state.first_epoch, is_last=status.epoch >= self._arguments.epochs)
+        self._feed.finish(epoch - state.first_epoch, is_last=is_last)
         tallies = [Tally.decode(bytes(record), self._model) for record in status.tallies or ()]
         decision = chief.end_epoch(epoch, tallies, status.batches, self._arguments.batches or 0)
         is_same_layout = decision.ends or not self._trainer.layout().difference(Layout.of(status.layout or ()))
@@ -191,37 +192,33 @@ class Call:
             attachments |= written
         worker.attach(attachments)
         is_news, self._slots_serial = state.slots_serial != self._slots_serial, state.slots_serial
-        decision.attachments = list(attachments)
+        decision.attachments, slots = list(attachments), None
         if is_news or decision.ends or (merged is None and continues):
-            decision.attachments += self._attach_slots(even_if_new=is_news)
+            if (slots := replica.state.pack(even_if_new=is_news)) is not None:
+                worker.attach_slots(slots)
+                decision.attachments.append(OPTIMIZER)
         elif driver is not None and driver.slots.is_due() and replica.state.own_counts().any():
             driver.slots.pack()()
         state.generators = self._generators().states()
         state.shares_validation = chief.is_shared and not decision.ends and self._validation.can_share(decision.epoch)
         decision.state, decision.diverged = state.encode(), state.diverged
+        if merged is not None and not state.diverged and driver is not None:
+            driver.publish(merged, with_view=decision.ends and decision.epoch < self._arguments.epochs)
         if decision.ends:
-            self._files.before_end()
+            self._files.before_end(slots)
             worker.report()
         if merged is None:
             weights = [
                 np.nan_to_num(array, posinf=0, neginf=0) if state.diverged else array
-                for array in replica.weights.read()
+                for array in replica.weights.views()
             ]
             config = self._arguments.config(state.first_epoch)
             worker.begin(self._signature, config, decision, self._trainer.layout(), weights, continues=continues)
             self._driver = None
         else:
-            if not state.diverged and driver is not None:
-                driver.publish(merged, with_view=decision.ends and decision.epoch < self._arguments.epochs)
             worker.decide(decision)
         self._has_ended = decision.ends
         self._files.after_decision()
-
-    def _attach_slots(self, *, even_if_new: bool) -> list[str]:
-        if (slots := self._trainer.replica.state.pack(even_if_new=even_if_new)) is None:
-            return []
-        attach(self._worker.session, OPTIMIZER, slots)
-        return [OPTIMIZER]
 
     def _places(self) -> list[Path]:
         own = self._changes.reached(self._changes.roots.keys() - {"model", "data"})
@@ -309,9 +306,7 @@ class Call:
 
     def _load_result(self) -> State:
         replica = self._trainer.replica
-        own = [replica.view(position) for position in range(len(replica.weights.variables))]
-        data, weights = self._worker.result(own)
-        del own
+        data, weights = self._worker.result(replica.weights.views())
         state, kept = self._decode(data), replica.weights.variables
         numbers = {p: replica.view(p) for p, variable in enumerate(kept) if isinstance(variable, Number)}
         has_changes = self._changes.apply(state.changes, self._worker.result_attachment)
@@ -329,7 +324,7 @@ class Call:
         """Leaves this copy as the chief was when the call ended."""
         model, worker, source = self._model, self._worker, self._source
         if source.has_state or source.is_one_shot:  # the next call may read on
-            ended = self._decode(worker.result(self._trainer.replica.weights.read())[0])
+            ended = self._decode(worker.result(self._trainer.replica.weights.views())[0])
             if ended.epochs:
                 self._feed_of(ended).finish(ended.epochs[-1] - ended.first_epoch, is_last=True)
         state = self._load_result()

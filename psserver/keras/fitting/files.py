@@ -12,22 +12,25 @@ from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 
 import idl
+from psserver.client import excerpts
 from psserver.client.fits import ScriptWorker
 from psserver.config import usercode
 from psserver.keras.fitting import graph
 from psserver.limits import MIB
 from psserver.storage import places
-from psserver.tensors import buffers
+from psserver.tensors import buffers, spill
 from psserver.tensors.layout import Array
 
 log = logging.getLogger(__name__)
 
 _MOST_BYTES, _MOST_FILES = 2048 * MIB, 1000
 _CHEAP, _LONGEST_DEFERRAL = 20, 2.0  # times the saving, for a call that is not short; seconds
+_WORTH_SEARCHING = MIB // 4  # bytes of a model's file
 _LOOKED_AT = 200_000  # files under one folder
 _CLOCK_SLACK = 0.05  # seconds by which a file's time may lag the clock
 _NOT_SENT = re.compile(r"events\.out\.tfevents\..*|.*\.pyc")
@@ -42,9 +45,10 @@ class ModelFiles:
         self._worker, self._model, self._began = worker, model, time.monotonic()
         self._has_template = self._has_deferred = False
 
-    def before_end(self) -> None:
+    def before_end(self, slots: Array | None) -> None:
+        """`slots` are those that the ps has just been given."""
         began = time.monotonic()
-        self._store(idl.ModelFile.KERAS, *[idl.ModelFile.TEMPLATE] * self._has_deferred)
+        self._store(idl.ModelFile.KERAS, *[idl.ModelFile.TEMPLATE] * self._has_deferred, slots=slots)
         ModelFiles._is_short = began - self._began < _CHEAP * (time.monotonic() - began)
 
     def after_decision(self) -> None:
@@ -55,28 +59,43 @@ class ModelFiles:
         else:
             self._store(idl.ModelFile.TEMPLATE)
 
-    def _store(self, *kinds: int) -> None:
+    def _store(self, *kinds: int, slots: Array | None = None) -> None:
         self._has_template |= idl.ModelFile.TEMPLATE in kinds
         self._has_deferred &= not self._has_template
-        with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
-            try:
-                with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
-                    path = _saved(self._model, Path(folder))
-            except Exception as error:  # whatever the user's layers raise
-                if idl.ModelFile.TEMPLATE in kinds:
-                    log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))
-                return
-            for kind in kinds:
-                self._worker.store_model(path, kind)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about a file that the script did not ask for
+                file = _saved(self._model)
+        except Exception as error:  # whatever the user's layers raise
+            if idl.ModelFile.TEMPLATE in kinds:
+                log.warning("warning: the job will have no model.keras: %s", usercode.explain(error))
+            return
+        for kind in kinds:
+            self._worker.store_model(kind, file, _arrays_in(file), slots)
 
 
-def _saved(model: Any, folder: Path) -> Path:
-    """Writes a .keras file. Keras would build its archive in memory, optimizer and all."""
-    keras.saving.save_model(model, parts := folder / "model", zipped=False)
-    with zipfile.ZipFile(path := folder / "model.keras", "w") as archive:
-        for part in sorted(each for each in parts.rglob("*") if each.is_file()):
-            archive.write(part, part.relative_to(parts))
-    return path
+def _saved(model: Any) -> Array:
+    """Gives the bytes of a .keras file. Keras would build its archive in memory, optimizer and all."""
+    with tempfile.TemporaryDirectory(prefix="psserver-") as folder, tempfile.TemporaryFile() as file:
+        keras.saving.save_model(model, parts := Path(folder, "model"), zipped=False)
+        with zipfile.ZipFile(file, "w") as archive:
+            for part in sorted(each for each in parts.rglob("*") if each.is_file()):
+                archive.write(part, part.relative_to(parts))
+        return spill.mapped(file)
+
+
+def _arrays_in(file: Array) -> list[range]:
+    """Finds where the weights and slots lie in a .keras file."""
+    if len(file) < _WORTH_SEARCHING:
+        return []
+    member, places = excerpts.members(file)["model.weights.h5"], []
+
+    def visit(_: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and (start := node.id.get_offset()) is not None:
+            places.append(member[start : start + node.id.get_storage_size()])
+
+    with h5py.File(spill.Reader(file[member.start : member.stop])) as weights:
+        weights.visititems(visit)
+    return places
 
 
 def named_places(reached: Iterable[tuple[graph.Path, object]]) -> list[Path]:

@@ -98,6 +98,9 @@ class Checkpoints:
         self.overflowed = bool(name := saved.overflowed())
         if self.overflowed:
             raise PSError(f"tensor {name!r} has overflowed, so the good ones are kept; resume at a lower learning rate")
+        self._save_making_room(saved)
+
+    def _save_making_room(self, saved: Checkpoint) -> None:
         try:
             self._folder.save(saved)
         except OSError as error:
@@ -118,7 +121,7 @@ class Checkpoints:
         """Writes the start of the next run, which is this one's last checkpoint."""
         with self._saving:
             try:
-                self._disk.run(lambda: self._folder.save(saved))
+                self._disk.run(lambda: self._save_making_room(saved))
                 self.failure = None
             except OSError as error:
                 return self._failed(error)

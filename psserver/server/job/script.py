@@ -4,10 +4,9 @@ import contextlib
 import itertools
 import re
 import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import gevent
 
@@ -16,6 +15,7 @@ from psserver.config.input_schema import InputSchema
 from psserver.errors import InputError, PSError, first_line
 from psserver.keras import facade
 from psserver.observe import tensorboard
+from psserver.server.job import excerpts
 from psserver.server.job.live_model import LiveModel
 from psserver.server.rpc.pools import Pool
 from psserver.server.shards.sole import Sole
@@ -24,6 +24,8 @@ from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.folder import FINISHED_MARK, MODEL, SAFETENSORS, TEMPLATE, Folder
 from psserver.storage.places import LocalPlace
 from psserver.storage.schema import Header, SavedFit
+from psserver.store.attachments import OPTIMIZER
+from psserver.tensors import spill
 from psserver.tensors.layout import Array
 
 if TYPE_CHECKING:
@@ -41,7 +43,6 @@ class ScriptFiles:
         """Copies are `trusted` if they had to show a token."""
         self._folder, self._role, self._trusted = folder, role, trusted
         self._form = form
-        self._model: IO[bytes] | None = None  # that is on its way
         self._recent: dict[int, Checkpoint] = {}
         self._disk, self._live = Pool(1), list[LiveModel["Predictor"]]()
 
@@ -52,13 +53,17 @@ class ScriptFiles:
 
         self._on_disk(write)
         self._recent.pop(index, None)
+        if result.state["fit"]["over"]:  # every copy is about to ask for it
+            self._keep(index, result)
+
+    def _keep(self, index: int, result: Checkpoint) -> None:
+        self._recent = {index: result}
+        gevent.spawn_later(_KEPT_SECONDS, self._recent.clear)
 
     def read_result(self, index: int) -> Checkpoint:
         """Keeps it for a moment, since each copy asks for it in several calls."""
         if (result := self._recent.get(index)) is None:
-            result = self._disk.run(lambda: self._folder.read(_name(index)))
-            self._recent = {index: result}
-            gevent.spawn_later(_KEPT_SECONDS, self._recent.clear)
+            self._keep(index, result := self._disk.run(lambda: self._folder.read(_name(index))))
         return result
 
     def result_header(self, index: int) -> Header:
@@ -97,23 +102,31 @@ class ScriptFiles:
         with contextlib.suppress(PSError):  # the run has been replaced already
             self._on_disk(remove)
 
-    def write_model(self, part: Array, kind: int, offset: int, *, is_last: bool) -> bool:
-        """Adds to a model's file, which takes its place once it is whole. Returns whether the part was the next."""
+    def find(self, named: Sequence[idl.Excerpt]) -> list[Array | None]:
+        store = self._role.store
+        weights = self._role.snapshot().arrays if named and store.initialized else ()
+        slots, size = store.attachments.get(OPTIMIZER), sum(each.size for each in named)
+        return self._disk.run_sized(lambda: excerpts.find(named, weights, slots), size)
 
-        def write() -> bool:
-            if not offset:
-                self._model = tempfile.TemporaryFile()  # noqa: SIM115
-            if self._model is None or self._model.tell() != offset:
-                return False
-            self._model.write(part.data)
-            if is_last:
-                with self._model, self._folder.place.replacing(_MODEL_FILES[kind]) as path, path.open("wb") as file:
-                    whole, self._model = self._model, None
-                    whole.seek(0)
-                    shutil.copyfileobj(whole, file)
-            return True
+    def find_all(self, named: Sequence[idl.Excerpt]) -> list[Array] | None:
+        found = [each for each in self.find(named) if each is not None]
+        return found if len(found) == len(named) else None
 
-        return self._on_disk(write)
+    def write_model(self, kind: int, rest: Array, named: Sequence[idl.Excerpt]) -> bool:
+        """Writes a model's file from its excerpts and the rest of it. Returns whether the ps has all of those."""
+        if (found := self.find_all(named)) is None:
+            return False
+        stretches = excerpts.joined(rest, named, found)
+
+        def write() -> None:
+            with self._folder.place.replacing(_MODEL_FILES[kind]) as path, path.open("wb") as file:
+                for start, array in stretches:
+                    file.seek(start)
+                    file.writelines(spill.blocks(array))
+                file.truncate()
+
+        self._on_disk(write)
+        return True
 
     def _on_disk(self, work: Callable[[], T]) -> T:
         """Works off the hub. After a failure the chief tries again, so a full disk is waited out."""

@@ -7,6 +7,7 @@ import idl
 from psserver.config import security
 from psserver.errors import PSError
 from psserver.server.rpc.peer import Peer
+from psserver.tensors import spill
 from psserver.wire.protocol import check
 
 
@@ -38,4 +39,5 @@ class ConnectionCalls:
     def fetch(self, peer: Peer) -> idl.Piece:
         if not peer.outgoing:
             raise PSError("there is no piece left to fetch")
+        spill.release(peer.outgoing[0].chunks[0])
         return peer.outgoing.popleft()

@@ -12,6 +12,7 @@ from psserver.errors import PSError
 from psserver.server.rpc.budget import Budget
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array
+from psserver.tensors.spill import Spill
 from psserver.wire.pieces import Assembly
 
 _UNCOUNTED = 1 << 16  # bytes; the limit on connections bounds these
@@ -22,6 +23,7 @@ class Peer:
         self.trusted = trusted
         self.challenge = b""
         self.assembly = Assembly(self._allocate)
+        self.appended = Spill()
         self.blob_began = 0.0
         self.outgoing: deque[idl.Piece] = deque()
         self.after_last_piece: Callable[[], None] | None = None
@@ -42,6 +44,10 @@ class Peer:
             self._budget.acquire(size)
             self._reserved = size
 
+    def take_appended(self) -> Array:
+        appended, self.appended = self.appended, Spill()
+        return appended.take()
+
     def settle(self) -> None:
         """A call has been answered."""
         if not self.outgoing and self.after_last_piece is not None:
@@ -58,6 +64,7 @@ class Peer:
         self.closed = True
         self.on_close()
         self.assembly.discard()
+        self.appended.close()
         self.drop_outgoing()
         self._release()
 

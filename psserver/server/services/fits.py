@@ -26,6 +26,7 @@ from psserver.store import fit
 from psserver.store.attachments import Attachments
 from psserver.store.sessions import SessionRecord
 from psserver.tensors import buffers
+from psserver.tensors.layout import Layout
 from psserver.wire import blobs
 
 log = logging.getLogger(__name__)
@@ -163,12 +164,23 @@ class FitsService:
             self._lifecycle.notify()
 
     def begin_fit(
-        self, peer: Peer, session: str, call: idl.Call, start: idl.Start, layout: list[idl.Tensor], blob: idl.Blob
+        self,
+        peer: Peer,
+        session: str,
+        call: idl.Call,
+        start: idl.Start,
+        layout: list[idl.Tensor],
+        blob: idl.Blob,
+        held: dict[int, str],
     ) -> None:
         member, current, decision = self._member(session), self._store.fit, start.decision
         if not self._is_chief(member) or (current and current.began_with(start)) or not self._has_all(decision):
             return
-        tensors, arrays = first_weights(peer, layout, blob, self._store.run)
+        tensors = Layout.of(layout)
+        named = [idl.Excerpt(size=tensors.at(position).nbytes, digest=digest) for position, digest in held.items()]
+        if (found := self._files.find_all(named)) is None:
+            return
+        arrays = first_weights(peer, tensors, blob, self._store.run, dict(zip(held, found, strict=True)))
         with self._deciding:
             before = None if current is None else current.save()
             is_stage = bool(start.continues and before and before["call"]["index"] == call.index and not before["over"])
@@ -258,9 +270,13 @@ class FitsService:
         attachments = dict(self._store.attachments) if record["over"] else {}
         self._files.write_result(record["call"]["index"], Checkpoint(header, weights, attachments))
 
-    def store_model(self, peer: Peer, session: str, kind: int, part: idl.Piece, offset: int, is_last: bool) -> bool:
-        is_chief = self._is_chief(self._member(session))
-        return not is_chief or self._files.write_model(peer.assembly.take(), kind, offset, is_last=is_last)
+    def has_excerpts(self, peer: Peer, session: str, excerpts: list[idl.Excerpt]) -> list[bool]:
+        self._member(session)
+        return [each is not None for each in self._files.find(excerpts)]
+
+    def store_model(self, peer: Peer, session: str, kind: int, excerpts: list[idl.Excerpt]) -> bool:
+        rest = peer.take_appended()
+        return not self._is_chief(self._member(session)) or self._files.write_model(kind, rest, excerpts)
 
 
 def _finite(scores: dict[str, float]) -> dict[str, float | None]:

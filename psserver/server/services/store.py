@@ -1,6 +1,7 @@
 """The Store service. It runs on the hub."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
 
 import idl
@@ -11,6 +12,7 @@ from psserver.server.job.lifecycle import Lifecycle
 from psserver.server.monitor import Monitor
 from psserver.server.rpc.connection_calls import ConnectionCalls
 from psserver.server.rpc.peer import Peer
+from psserver.server.rpc.pools import Pool
 from psserver.server.services.parking import Parking
 from psserver.server.shards.downloads import check_download
 from psserver.server.shards.sole import Sole
@@ -18,19 +20,22 @@ from psserver.store.attachments import OPTIMIZER
 from psserver.store.rounds import RoundScheduler
 from psserver.store.sessions import SessionRecord
 from psserver.store.shard import Run
-from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, check_values
 from psserver.wire import blobs, pieces
 
+_disk = Pool(2)
 
-def first_weights(peer: Peer, layout: list[idl.Tensor], blob: idl.Blob, run: Run) -> tuple[Layout, list[Array]]:
-    tensors, data = Layout.of(layout), peer.assembly.take()
-    if [(s.tensor, s.codec) for s in blob.sections] != [(p, idl.Codec.RAW) for p in range(len(tensors))]:
+
+def first_weights(peer: Peer, tensors: Layout, blob: idl.Blob, run: Run, held: Mapping[int, Array]) -> list[Array]:
+    """Decodes a run's first weights, of which the blob lacks those that are `held`."""
+    data, wanted = peer.assembly.take(), [(p, idl.Codec.RAW) for p in range(len(tensors)) if p not in held]
+    if [(s.tensor, s.codec) for s in blob.sections] != wanted:
         raise InputError("initialize takes every tensor, raw and in order")
-    arrays = list(blobs.decode(tensors, blob.sections, data).values())
-    for tensor, array in zip(tensors, arrays, strict=True):
-        run(partial(check_values, tensor, array, idl.Kind.PARAMETERS), tensor.nbytes)
-    return tensors, arrays
+    arrays = blobs.decode(tensors, blob.sections, data)
+    arrays |= {p: array.reshape(-1).view(tensors[p].dtype).reshape(tensors[p].shape) for p, array in held.items()}
+    for position, array in arrays.items():
+        run(partial(check_values, tensors[position], array, idl.Kind.PARAMETERS), array.nbytes)
+    return [arrays[position] for position in range(len(tensors))]
 
 
 def attachment_reply(peer: Peer, data: Array | None) -> idl.Attachment:
@@ -91,7 +96,7 @@ class StoreService(ConnectionCalls):
         return lifecycle.stop_result or idl.Stopped(done=False)
 
     def initialize(self, peer: Peer, layout: list[idl.Tensor], blob: idl.Blob) -> bool:
-        tensors, arrays = first_weights(peer, layout, blob, self._store.run)
+        arrays = first_weights(peer, tensors := Layout.of(layout), blob, self._store.run, {})
         with self._role.writer:
             self._lifecycle.check_open()
             is_first = self._store.initialize(tensors, arrays)
@@ -169,11 +174,18 @@ class StoreService(ConnectionCalls):
 
     # Attachments
 
-    def put_attachment(self, peer: Peer, session: str, name: str, piece: idl.Piece) -> None:
+    def append(self, peer: Peer, session: str, piece: idl.Piece, is_first: bool) -> None:
+        self._mark_alive(peer, session)
+        if is_first:
+            peer.take_appended()
+        data = peer.assembly.take()
+        peer.reserve(len(peer.appended.held) + len(data))  # all of it, where the disk has no room
+        _disk.run(lambda: peer.appended.write(data), inline=is_first)
+
+    def put_attachment(self, peer: Peer, session: str, name: str) -> None:
         self._mark_alive(peer, session)
         self._lifecycle.check_open()
-        self._store.attachments.put(name, peer.assembly.take())
-        buffers.drop_unused()  # the one that it replaces, whose size no exchange has
+        self._store.attachments.put(name, peer.take_appended())
         if name == OPTIMIZER and isinstance(policy := self._store.policy, RoundScheduler):
             policy.slots_wanted = False
             self._lifecycle.notify()
