@@ -87,6 +87,7 @@ class RoundDriver:
         self._holdings, self._carried = Holdings(), CarriedTensors(self._layout, replica)
         frozen = (p for p, t in enumerate(self._layout) if t.role == idl.Role.FROZEN and t.nbytes >= _WORTH_A_DIGEST)
         session.known = {position: _lasting(replica.view(position)) for position in frozen}
+        session.overwrites = True
         self.slots = SlotKeeper(session, replica, sum(self._layout[p].nbytes for p in self._layout.trainable), clock)
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
@@ -113,6 +114,7 @@ class RoundDriver:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
         weights, lossy = list(self._session.download().values()), self._lossy()
         if exactly and lossy:
+            self._residuals = {}  # it will train no more
             for position, array in zip(
                 lossy, self._session.download(Wanted(lossy, codec=idl.Codec.RAW)).values(), strict=True
             ):
@@ -131,6 +133,15 @@ class RoundDriver:
         replica, viewed = self._replica, set(self._lossy() if with_view else ())
         if changed := [p for p, array in enumerate(merged) if p in viewed or not replica.holds(p, array)]:
             self._session.upload(Outgoing({p: replica.view(p) for p in changed}, idl.Kind.PARAMETERS))
+
+    def let_go(self) -> None:
+        """Frees its copy of the ps's weights. If it trains again, it begins with a whole download."""
+        self._session.latest, self._residuals = None, {}
+        self._base, self._carried = (
+            Snapshot(Version(0, 0), self._layout, {}),
+            CarriedTensors(self._layout, self._replica),
+        )
+        buffers.drop_unused()
 
     # Leases
 
@@ -243,12 +254,16 @@ class RoundDriver:
             self._diverged(outgoing, f"the update of {error}")
             return None
         is_usual = session.latest is not None and not (outgoing.is_last and session.codec in LOSSY)
-        _, snapshot = session.exchange(outgoing)
+
+        def add_base() -> None:
+            for position, values in deltas.items():
+                values += old[position]
+
+        _, snapshot = session.exchange(outgoing, on_applied=add_base)
         if snapshot is None or snapshot.version.generation != self._base.version.generation:
             return None
         new = list(snapshot.values())
         for position, values in deltas.items():
-            values += old[position]
             np.subtract(new[position], values, out=values)
         pace = idl.Pace(
             batch_size=self._batch_size,
@@ -269,7 +284,7 @@ class RoundDriver:
         self._replica.add(merged.changes)
         self._carried.adopt(new, self._since.count, self._since.shared)
         if not (goes_on := counts and bool(self._holdings or self._since.count)) and was_lossy:
-            self._residuals = {p: self._replica.view(p) - new[p] for p in merged.changes}
+            self._residuals = {p: np.subtract(self._replica.view(p), new[p], out=a) for p, a in merged.changes.items()}
         merged.changes.clear()
         self._base, self._pause_seconds = merged.snapshot, self._clock() - began
         return goes_on

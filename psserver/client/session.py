@@ -71,6 +71,7 @@ class Session:
         self.stopwatch = Stopwatch()
         self.latest: Snapshot | None = None
         self.known: dict[int, Array] = {}  # frozen tensors that the caller has, which then need not travel
+        self.overwrites = False  # whether a download may change the arrays of the one before, to save their memory
         self._target, self.codec, self._device, self._check_job = target, codec, device, check_job
         self._router, self._queue = Router(target, self.id), CallQueue()
         self._channels: list[Channel] = []
@@ -136,11 +137,17 @@ class Session:
         receipt, _ = self._upload(outgoing, method)
         return receipt
 
-    def exchange(self, outgoing: Outgoing, wanted: Wanted | None = None) -> tuple[idl.Receipt, Snapshot | None]:
-        """Uploads and downloads in one round trip. The snapshot is None if the upload was refused."""
+    def exchange(
+        self, outgoing: Outgoing, wanted: Wanted | None = None, on_applied: Callable[[], None] = lambda: None
+    ) -> tuple[idl.Receipt, Snapshot | None]:
+        """Uploads and downloads in one round trip. The snapshot is None if the upload was refused.
+
+        `on_applied` runs before the download is decoded.
+        """
         receipt, received = self._upload(outgoing, "exchange", wanted)
         if receipt.outcome != idl.Outcome.APPLIED:
             return receipt, None
+        on_applied()
         return receipt, self.download(wanted) if received is None else self.absorb(received)
 
     def _upload(
@@ -221,12 +228,17 @@ class Session:
         return answer
 
     def absorb(self, received: Received) -> Snapshot:
-        """Decodes received weights. Their base is immutable and was named in the call, so no race causes drift."""
+        """Decodes received weights. Their base was named in the call, so no race causes drift."""
         layout, (version, slices, shards, base, wanted, known) = self.layout, received
         positions, ids, _ = wanted or Wanted(list(range(len(layout))))
         with self.stopwatch.measure("decode"):
             old = None if base is None else list(base.values())
-            new = shards.decode(slices, old, ids) if shards else blobs.decode(layout.narrowed(ids), *slices[0], old)
+            if overwrites := self.overwrites and wanted is None:
+                self.latest = None  # in case this fails halfway
+            if shards is None:
+                new = blobs.decode(layout.narrowed(ids), *slices[0], old, overwrites=overwrites)
+            else:
+                new = shards.decode(slices, old, ids)
             arrays = known | dict(enumerate(old or ())) | new
             if arrays.keys() != set(positions):
                 raise PSError("the ps sent other tensors than were asked for")

@@ -9,7 +9,7 @@ from psserver import limits
 from psserver.errors import InputError
 from psserver.optim.carry import Rule
 from psserver.tensors.layout import FLOATS, Array, Layout, Rows, Version, check_values
-from psserver.wire.codecs.lowbit import Quantised
+from psserver.wire.blobs import Lazy
 
 
 class Encoded(NamedTuple):
@@ -35,7 +35,7 @@ class Update:
     lease: idl.Lease | None = None
     rows: Rows = field(default_factory=dict)
     round: list[idl.Lease] | None = None  # the trained range of each lease behind a delta for the next merge
-    quantised: dict[int, Quantised] = field(default_factory=dict)  # more of that delta's tensors
+    quantised: dict[int, Lazy] = field(default_factory=dict)  # more of that delta's tensors
     sparse: set[int] = field(default_factory=set)  # those of which only a few rows have moved
     counted: int | None = None  # the samples behind it, where its leases count batches
     tally: tuple[str, str] | None = None  # a stretch's name and record

@@ -13,7 +13,7 @@ from psserver.errors import PSError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
-from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, LOW_BIT, TopK
+from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, QUANTISED, TopK
 from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
@@ -101,13 +101,23 @@ def largest_size(layout: Layout) -> int:
 
 
 def decode(
-    layout: Layout, sections: Sequence[idl.Section], data: Array, base: Sequence[Array] | None = None
+    layout: Layout,
+    sections: Sequence[idl.Section],
+    data: Array,
+    base: Sequence[Array] | None = None,
+    *,
+    overwrites: bool = False,
 ) -> dict[int, Array]:
-    """Decodes to writable arrays by position, which take over `data`. A change is added to `base`, or else to zero."""
+    """Decodes to writable arrays by position, which take over `data`. A change is added to `base`, or else to zero.
+
+    It is added to the base's own array if the caller says that it `overwrites`.
+    """
     _check(layout, sections, len(data), repeats=base is not None)
-    coded = list({section.tensor for section in sections if section.codec != idl.Codec.RAW})
+    arrays = {s.tensor: base[s.tensor] for s in sections if overwrites and base is not None and s.codec in ADDITIVE}
+    for array in arrays.values():
+        array.flags.writeable = True
+    coded = list({section.tensor for section in sections if section.codec != idl.Codec.RAW} - arrays.keys())
     space = dict(zip(coded, buffers.allocate_tensors([layout[p] for p in coded]), strict=True)) if coded else {}
-    arrays: dict[int, Array] = {}
     for section in sections:
         position, tensor = section.tensor, layout[section.tensor]
         content, data = data[: section.size], data[section.size :]
@@ -123,23 +133,41 @@ def decode(
     return arrays
 
 
+class Lazy(NamedTuple):
+    """A checked section of eight bits a value or fewer, which stays that small until it is added to something."""
+
+    tensor: Tensor
+    codec: int
+    content: Array
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.content)
+
+    def parsed(self) -> Quantised:
+        with _naming(self.tensor):
+            reader = SectionReader(self.content)
+            quantised = QUANTISED[self.codec].parse(reader, math.prod(self.tensor.shape))
+            reader.finish()
+        return quantised
+
+    def add_to(self, out: Array, weight: float = 1.0) -> float:
+        return self.parsed().add_to(out, weight)
+
+
 def decode_lazily(
     layout: Layout, sections: Sequence[idl.Section], data: Array
-) -> tuple[dict[int, Array], dict[int, Quantised]]:
-    """Decodes, but tensors of four or two bits stay that small until they are added to something."""
+) -> tuple[dict[int, Array], dict[int, Lazy]]:
     _check(layout, sections, len(data), repeats=False)
-    arrays: dict[int, Array] = {}
-    quantised = {}
+    arrays, lazy = dict[int, Array](), dict[int, Lazy]()
     for section in sections:
         tensor, content, data = layout[section.tensor], data[: section.size], data[section.size :]
-        if section.codec not in LOW_BIT or section.by_rows:
+        if section.codec not in QUANTISED or section.by_rows:
             arrays |= decode(layout, [section], content)
-            continue
-        with _naming(tensor):
-            reader = SectionReader(content)
-            quantised[section.tensor] = LOW_BIT[section.codec].parse(reader, math.prod(tensor.shape))
-            reader.finish()
-    return arrays, quantised
+        else:
+            lazy[section.tensor] = Lazy(tensor, section.codec, content)
+            lazy[section.tensor].parsed()
+    return arrays, lazy
 
 
 @contextlib.contextmanager

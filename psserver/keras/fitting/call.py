@@ -89,6 +89,8 @@ class Call:
             self._trainer.replica.state.remember()
             if self._feed is not None:
                 self._feed.close()
+            if self._driver is not None:
+                self._driver.let_go()
             self._validation.close()
             vars(self._model).pop("_eval_epoch_iterator", None)
 
@@ -205,6 +207,9 @@ class Call:
         if merged is not None and not state.diverged and driver is not None:
             driver.publish(merged, with_view=decision.ends and decision.epoch < self._arguments.epochs)
         if decision.ends:
+            if merged is not None and driver is not None:  # saving needs their memory
+                merged.clear()
+                driver.let_go()
             self._files.before_end(slots)
             worker.report()
         if merged is None:

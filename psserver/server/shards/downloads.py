@@ -134,9 +134,11 @@ class SharedView:
             self._trim(0)
         elif step > self._step:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
+            # From the pool, since each thread's allocator would keep one of its own.
+            scratch = buffers.allocate(max((view.nbytes for view in self.view.values()), default=0)).view(np.float32)
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    change = weights.arrays[position] - view
+                    change = np.subtract(weights.arrays[position], view, out=scratch[: view.size].reshape(view.shape))
                     marks = _unsettled(change, _rows_since(weights, position, self._step))
                     rows = change if marks is None else change[marks]
                     delta.append(blobs.encode(position, rows, codec, stride, marks))

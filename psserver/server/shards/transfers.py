@@ -49,7 +49,7 @@ class Transfers:
         if all(section.codec == idl.Codec.RAW for section in sections):
             small = len(data) <= INLINE_PASS_BYTES
         else:
-            lazy = LOW_BIT if upload.round is not None else ()
+            lazy = LOW_BIT if upload.round is not None else ()  # INT8 is still to be decompressed
             size = sum(layout.at(p).nbytes for p in {s.tensor for s in sections if s.codec not in lazy or s.by_rows})
             small = size <= _INLINE_CODEC_BYTES
             peer.reserve(size)  # a small blob may decode to the whole model

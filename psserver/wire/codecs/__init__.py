@@ -110,6 +110,12 @@ class Int8:
             out[: whole * self.RUN].reshape(whole, self.RUN)[:] *= scales[:whole, None]
             out[whole * self.RUN :] *= scales[-1]
 
+    def parse(self, section: SectionReader, size: int) -> lowbit.Quantised:
+        scales = lowbit.checked(section.plain(math.ceil(size / self.RUN), "f4"))
+        codes = section.compressed(size)
+        codes = (np.pad(codes, (0, -size % self.RUN)) if size % self.RUN else codes).reshape(-1, self.RUN)
+        return lowbit.Quantised(scales, codes, np.arange(256).astype(np.int8).astype(np.float32)[:, None])
+
 
 class TopK:
     """The values of largest magnitude, as bfloat16. Reading *adds* them to `out`."""
@@ -174,6 +180,7 @@ CODECS: dict[int, Codec] = {
     idl.Codec.TOPK: TopK(),
     **LOW_BIT,
 }
+QUANTISED: dict[int, Int8 | lowbit.LowBit] = {idl.Codec.INT8: Int8(), **LOW_BIT}  # these can stay small until added
 ADDITIVE = (idl.Codec.TOPK, *LOW_BIT)  # these carry a change, which reading adds
 LOSSY = (idl.Codec.BF16, idl.Codec.INT8, *ADDITIVE)
 BY_NAME = {name.lower(): code for code, name in idl.Codec._VALUES_TO_NAMES.items()}

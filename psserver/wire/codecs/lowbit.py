@@ -22,18 +22,14 @@ class Quantised(NamedTuple):
     codes: Array  # a row of bytes for each run
     levels: Array  # the values that each of the 256 bytes stands for
 
-    @property
-    def nbytes(self) -> int:
-        return self.scales.nbytes + self.codes.nbytes
-
     def add_to(self, out: Array, weight: float = 1.0) -> float:
         """Adds the values, times `weight`, to `out`. Returns the sum of the squares of what it added."""
-        square = 0.0
+        square, run = 0.0, self.codes.shape[1] * self.levels.shape[1]
         for first in range(0, len(self.scales), _RUNS_AT_A_TIME):
             rows = slice(first, first + _RUNS_AT_A_TIME)
-            runs = self.levels.take(self.codes[rows], axis=0).reshape(-1, RUN)
+            runs = self.levels.take(self.codes[rows], axis=0).reshape(-1, run)
             runs *= self.scales[rows, None] * np.float32(weight)
-            block = out[first * RUN : first * RUN + runs.size]
+            block = out[first * run : first * run + runs.size]
             block += (added := runs.reshape(-1)[: len(block)])
             square += float(np.vdot(added, added))
         return square
@@ -74,14 +70,18 @@ class LowBit:
         return codes.view(np.uint32) * np.uint32(0x01041040) >> 24
 
     def parse(self, section: SectionReader, size: int) -> Quantised:
-        scales = _scales(section.plain(math.ceil(size / RUN), "u2"))
-        if not (np.abs(scales) <= _LARGEST_SCALE).all():
-            raise PSError(f"it has a scale that is NaN or over {_LARGEST_SCALE:g}")
+        scales = checked(_scales(section.plain(math.ceil(size / RUN), "u2")))
         codes = section.plain(len(scales) * RUN * self._bits // 8, "u1")
         return Quantised(scales, codes.reshape(len(scales), -1), self._levels)
 
     def read(self, section: SectionReader, out: Array) -> None:
         self.parse(section, len(out)).add_to(out)
+
+
+def checked(scales: Array) -> Array:
+    if not (np.abs(scales) <= _LARGEST_SCALE).all():
+        raise PSError(f"it has a scale that is NaN or over {_LARGEST_SCALE:g}")
+    return scales
 
 
 def _scales(halves: Array) -> Array:
