@@ -9,21 +9,26 @@ from keras import layers
 
 from benchmarks.speedup.task import BATCH, Task, scores
 
-step_ends: list[float] = []  # of this process
+step_ends: list[float] = []  # of this process's training steps
 
 
 def _sleep_until(deadline: float) -> float:
     time.sleep(max(0.0, deadline - time.time()))
+    return deadline
+
+
+def _end_step(deadline: float) -> float:
+    _sleep_until(deadline)
     step_ends.append(time.monotonic())
     return deadline
 
 
-def _padded(step: Any, data: Any, seconds: float) -> Any:
+def _padded(step: Any, data: Any, seconds: float, sleep: Any) -> Any:
     began = tf.timestamp()
     with tf.control_dependencies([began]):
         logs = step(tf.nest.map_structure(tf.identity, data))
     with tf.control_dependencies(tf.nest.flatten(logs)):
-        slept = tf.numpy_function(_sleep_until, [began + seconds], tf.float64)
+        slept = tf.numpy_function(sleep, [began + seconds], tf.float64)
     with tf.control_dependencies([slept]):
         return tf.nest.map_structure(tf.identity, logs)
 
@@ -35,10 +40,10 @@ class Padded(keras.Sequential):
     step_seconds = 0.0
 
     def train_step(self, data: Any) -> Any:
-        return _padded(tf.function(super().train_step, jit_compile=True), data, self.step_seconds)
+        return _padded(tf.function(super().train_step, jit_compile=True), data, self.step_seconds, _end_step)
 
     def test_step(self, data: Any) -> Any:
-        return _padded(super().test_step, data, self.step_seconds / 3)
+        return _padded(super().test_step, data, self.step_seconds / 3, _sleep_until)
 
 
 @keras.saving.register_keras_serializable("speedup")
@@ -50,7 +55,7 @@ class Sleep(layers.Layer):
     def call(self, x: Any, training: bool = False) -> Any:
         if not training:
             return x
-        with tf.control_dependencies([tf.numpy_function(_sleep_until, [tf.timestamp() + self.seconds], tf.float64)]):
+        with tf.control_dependencies([tf.numpy_function(_end_step, [tf.timestamp() + self.seconds], tf.float64)]):
             return tf.identity(x)
 
 

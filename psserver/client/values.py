@@ -14,11 +14,16 @@ from psserver.tensors.layout import Array
 
 TAG = "$"
 _INLINE_BYTES = 1 << 15  # more than this goes as an attachment
+_PLAIN = {type(None), bool, int, float, str}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 
 
 class Unsendable(Exception):
     """No other copy could be given this value. Its text says what the value is."""
+
+
+def _are_plain(items: list[Any]) -> bool:
+    return set(map(type, items)) <= _PLAIN
 
 
 class Encoder:
@@ -43,7 +48,7 @@ class Encoder:
         return {"attachment": name}
 
     def encode(self, value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in _PLAIN:
             return value
         if isinstance(value, np.generic | np.ndarray):
             return self._array(np.asarray(value), "scalar" if isinstance(value, np.generic) else "array")
@@ -56,10 +61,10 @@ class Encoder:
                 return {key: self.encode(item) for key, item in value.items()}
             return {TAG: "dict", "items": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
         if isinstance(value, list):
-            return list(map(self.encode, value))
+            return list(value) if _are_plain(value) else list(map(self.encode, value))
         for name, kind in _SEQUENCES.items():
             if isinstance(value, kind):
-                return {TAG: name, "items": list(map(self.encode, value))}
+                return {TAG: name, "items": self.encode(list(value))}
         return self._object(value)
 
     def _array(self, array: Array, kind: str) -> dict[str, Any]:
@@ -85,7 +90,7 @@ class Decoder:
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(self.decode, value))
+            return list(value) if _are_plain(value) else list(map(self.decode, value))
         if not isinstance(value, dict):
             return value
         if (tag := value.get(TAG)) is None:

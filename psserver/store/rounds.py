@@ -37,6 +37,7 @@ class Worker:
     seen_at: float = 0.0  # of its last claim, or of the merge of its last delta
     arrived_at: float | None = None  # of its delta in the open round
     held_seconds: float = 0.0
+    topped_up_at: int = -1  # the step
     awaited: bool = False
     must_finish: bool = False
     most_momentum: float = 1.0
@@ -168,11 +169,8 @@ class RoundScheduler:
         share = pace.speed / sum(other.pace.speed for other in present) / pace.batch_size  # batches for each sample
         steps = max(1, min(round(share * self._most_samples(len(present))), 1 << 30))
         batches = max(2, math.ceil(_ROUNDS_LEASED * min(steps, self._length.seconds / pace.step_seconds)))
-        # All should run out together, so a slow worker gets no batch that the others would wait for.
-        is_fast = 2 * pace.speed > max(other.pace.speed for other in present)
-        batches = min(
-            batches, (math.ceil if is_fast else math.floor)(share * (self._ledger.plan.total - self._ledger.applied))
-        )
+        batches = min(batches, self._fair_share(worker, present))
+        worker.topped_up_at = self._coordinator.version.step
         if not session.leases:
             worker.awaited = self._clock() + pace.step_seconds < self._ends_at or not self._held
         while len(session.leases) < limits.LEASES_IN_ROUNDS and self._ledger.next_start() is not None:
@@ -182,6 +180,22 @@ class RoundScheduler:
             self._coordinator.lease(session, (batches - held) * pace.batch_size)
             self._coordinator.start_clock()
         return steps
+
+    def _fair_share(self, worker: Worker, present: list[Worker]) -> int:
+        """Counts a worker's batches of what is left, so that all run out together."""
+        pace, ledger, step = worker.pace, self._ledger, self._coordinator.version.step
+
+        def share(samples: int, among: list[Worker]) -> float:
+            return samples * pace.speed / sum(other.pace.speed for other in among) / pace.batch_size
+
+        of_all = share(left := ledger.plan.total - ledger.applied, present)
+        if 2 * pace.speed <= max(other.pace.speed for other in present):
+            return math.floor(of_all)  # no batch that the others would wait for
+        # If each rounded up, the last to claim would be short by all of that.
+        served = [other for other in present if other.topped_up_at == step and other is not worker]
+        left -= sum(lease.stop - lease.start for other in served for lease in other.session.leases)
+        of_rest = share(left, [other for other in present if other not in served])
+        return max(1, min(round(of_rest), math.ceil(of_all) + 1))
 
     def _relieve_overdue(self) -> None:
         """The last data of a job must not wait for a frozen worker's heartbeat to time out."""

@@ -130,13 +130,26 @@ class Leased:
             if own.asked.popleft() == position:
                 return batch
 
-    def close(self) -> None:
+    def close(self, *, keeps_processes: bool = False) -> None:
         own, self._processes = self._processes, None
-        if own is not None and self._loader.persistent_workers:
+        if own is not None and (keeps_processes or self._loader.persistent_workers):
             own.asked = deque([None] * len(own.asked))  # those positions were this epoch's
             _persistent[self._loader] = own
         elif own is not None:
             own.batches = None  # which ends them
+
+
+def may_keep_processes(loader: Any) -> bool:
+    """Says whether the user has no code that runs as a loader's epoch starts, so that new processes would be alike."""
+    samplers = (loader.sampler, loader.batch_sampler or loader.sampler)
+    is_stock = all(type(each).__module__ == torch.utils.data.Sampler.__module__ for each in samplers)
+    return bool(loader.num_workers) and loader.worker_init_fn is None and is_stock
+
+
+def end_processes(loader: Any) -> None:
+    """Ends those that were kept without the loader's asking for it."""
+    if not loader.persistent_workers and (own := _persistent.pop(loader, None)) is not None:
+        own.batches = None
 
 
 class _Listed:

@@ -1,5 +1,6 @@
 """TensorFlow, whose step is one traced call."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.array_slicing import TensorflowSparseWrapper
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import gen_resource_variable_ops
 
 from psserver.keras.backends import Adjusted, Spec, Step
 from psserver.tensors.layout import Array
+
+_KNOWN_SHAPES = 64
 
 
 def _specs(signature: Sequence[Spec]) -> list[Any]:
@@ -24,11 +28,11 @@ def compiled(function: Callable[..., Any], signature: Sequence[Spec]) -> Callabl
     return traced
 
 
-def view(variable: Any) -> Array:
-    return np.asarray(variable.value.value())
-
-
 # The ops themselves, since a variable's own methods cost several times as much as a small tensor does.
+def view(variable: Any) -> Array:
+    return np.asarray(gen_resource_variable_ops.read_variable_op(variable.value.handle, variable.value.dtype))
+
+
 def assign(variable: Any, array: Array) -> None:
     gen_resource_variable_ops.assign_variable_op(variable.value.handle, tf.constant(np.array(array)))
 
@@ -58,10 +62,25 @@ def training_step(model: Any, adjusted: Adjusted, signature: Sequence[Spec] | No
         jit_compile=bool(model.jit_compile),
     )
     return Step(
-        lambda offsets, batch: traced(tf.constant(offsets.copy()), _as_tensors(batch)),
+        functools.partial(_run, traced, {}),
         lambda offsets, batch: traced.get_concrete_function(tf.constant(offsets.copy()), _as_tensors(batch)),
         lambda: any(g.seed is not None and b"seed2" in g.as_graph_def().SerializeToString() for g in graphs[-1:]),
     )
+
+
+def _run(traced: Any, known: dict[Any, Any], offsets: Array, batch: Any) -> Any:
+    """Makes a step. For a plain tuple of arrays it remembers the trace, as finding that takes about a millisecond."""
+    counts = tf.constant(offsets.copy())
+    is_plain = type(batch) is tuple and all(isinstance(part, np.ndarray | EagerTensor) for part in batch)
+    if not is_plain or tf.config.functions_run_eagerly():
+        return traced(counts, _as_tensors(batch))
+    parts = tuple(tf.constant(part) if isinstance(part, np.ndarray) else part for part in batch)
+    if (trace := known.get(key := tuple((part.dtype, part._shape_tuple()) for part in parts))) is not None:
+        return trace._call_flat([counts, *parts], trace.captured_inputs)
+    logs = traced(counts, parts)
+    if len(known) < _KNOWN_SHAPES:
+        known[key] = traced.get_concrete_function(counts, parts)
+    return logs
 
 
 def _as_tensors(batch: Any) -> Any:

@@ -49,7 +49,7 @@ class Call:
         if not any(map(is_users, arguments.callbacks)):
             trainer.refresh(0, has_changes=False)  # now, while the other copies trace theirs
         self._changes = Changes(model, [given[name] for name in ("x", "y", "sample_weight")], arguments.callbacks)
-        self._changes.has_own_data = given["own_data"]
+        self._changes.has_own_data, self._source.watch = given["own_data"], self._changes.watch_data
         self._signature = identity.signature(
             model, given, self._source, arguments.held_out, self._changes, trainer.replica.weights
         )
@@ -302,9 +302,11 @@ class Call:
         (feed := self._feed_of(state)).open(status.epoch - state.first_epoch)
         if not self._has_own_seeds:
             self._reseed(state, status)
-        helps = self._chief is None and state.shares_validation and self._validation.prepare(state.seed)
+        # The trace of a test step must hold what the chief's batch hooks have set by the end of the first epoch.
+        may_trace = state.shares_validation and not (self._chief and self._chief.has_batch_hooks)
+        is_prepared = may_trace and self._validation.prepare(state.seed)
         self._loop.train(self._driver, feed, status.epoch, state, self._chief)
-        if helps:
+        if is_prepared and self._chief is None:
             self._driver.load(self._driver.merged_weights(exactly=status.epoch + 1 >= self._arguments.epochs))
             roles.apply_constraints(self._model)
             self._validation.help(status.epoch)

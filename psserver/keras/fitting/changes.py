@@ -91,6 +91,11 @@ class Changes:
         reached = graph.walk({key: self.roots[key] for key in _TRAINING if has_callbacks}, set(self._samples))
         return Watch(reached, carried, self._samples, quick=quick)
 
+    def watch_data(self) -> Watch:
+        """Begins to watch all that the data reaches, which may be the model."""
+        reached = graph.walk({"data": self.roots["data"]}, set(self._samples))
+        return Watch(reached, (), self._samples, quick=len(self.roots) == len(_TRAINING))
+
     def watch_callbacks(self, carried: Collection[int]) -> Watch:
         """Begins to watch what only the callbacks reach."""
         reached = graph.walk(self.roots, set(self._samples)) if len(self.roots) > len(_TRAINING) else ()

@@ -14,6 +14,7 @@ from psserver.keras.fitting.sources import Source
 from psserver.keras.fitting.streams import Stream
 
 _AHEAD = 2  # batches for each thread
+_KNOWN = 256  # of the batches to come, to a source with processes of its own
 
 
 def batch_size_of(batch: Any) -> int:
@@ -75,11 +76,22 @@ class Feed:
             self._rewind()
             self.open(epoch)
         if not self._source.threads:
-            return self._source.read(self._stream, position, upcoming)
+            return self._read(position, upcoming)
         for each in (position, *itertools.islice(upcoming, _AHEAD * self._source.threads)):
             if each not in self._coming and (each == position or not self._stream.has_dropped(each)):
                 self._coming[each] = self._submit(each)
         return self._coming.pop(position).result()
+
+    def _read(self, position: int, upcoming: Iterable[int]) -> Any:
+        source, stream = self._source, self._stream
+        if not source.reads_ahead:
+            return source.read(stream, position, upcoming)
+        wait(self._coming.values())
+        later, ahead, self._coming = list(itertools.islice(upcoming, _KNOWN)), self._coming.get(position), {}
+        batch = source.read(stream, position, later) if ahead is None else ahead.result()
+        if later:
+            self._coming[later[0]] = self._reader.submit(source.read, stream, later[0], later[1:])
+        return batch
 
     def _submit(self, position: int) -> "Future[Any]":
         read, load = self._reader.submit(self._stream.at, position), self._source.load
@@ -95,5 +107,6 @@ class Feed:
 
     def close(self) -> None:
         self._settle()
+        self._source.close()
         self._pool.shutdown()
         self._reader.shutdown()

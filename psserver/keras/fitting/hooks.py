@@ -38,10 +38,19 @@ class BatchHooks:
         self._model, self._keys, self._list = model, {id(each): str(key) for key, each in keyed.items()}, callbacks
         self._keyed, self._batches, self._group = keyed, batches, model.steps_per_execution
         self.has_users = callbacks is not None and any(map(has_batch_hook, callbacks.callbacks))
+        self._reads_logs = self.has_users or any(
+            isinstance(each, keras.callbacks.ModelCheckpoint) and each.save_freq != "epoch"
+            for each in (callbacks.callbacks if callbacks is not None else ())
+        )
         self.repeated: set[str] = set()
         self._wrote: set[tuple[int, str]] = set()  # the hooks that changed trainable weights when they last ran
         self.done = 0  # batches of this epoch whose hooks have run
         self._is_begun = self._is_shared = False
+
+    @property
+    def need_logs(self) -> bool:
+        """Whether a hook may fail without them."""
+        return self._reads_logs or bool(self.repeated)
 
     def begin_epoch(self) -> None:
         self.done, self._is_begun = 0, False

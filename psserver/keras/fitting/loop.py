@@ -66,7 +66,7 @@ class Loop:
             goes_on, is_heard = True, position >= hooks.done and (chief is not None or hooks.repeated)
             if is_heard:
                 with steering(shared=shared):
-                    goes_on = hooks.before(position, trainer.logs, shared=shared)
+                    goes_on = hooks.before(position, lambda: trainer.logs(may_try=hooks.need_logs), shared=shared)
             if goes_on:
                 with stopwatch.measure("compute"):
                     driver.is_timed = trainer.train(batch, position, state.steps + progress, workers)

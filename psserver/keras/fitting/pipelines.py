@@ -74,8 +74,11 @@ def _kind(node: Any) -> str:
     return type(node).__name__.removeprefix("_").removesuffix("Dataset").removeprefix("Parallel")
 
 
-def _is_in_memory(dataset: Any) -> bool:
-    return all(_kind(node) in ("TensorSlice", "Range") for node in _nodes(dataset) if not _inputs(node))
+def is_constant(dataset: Any) -> bool:
+    """Says whether it only orders and groups arrays, so that it is the same whenever it is read."""
+    sources = (node for node in _nodes(dataset) if not _inputs(node))
+    is_in_memory = all(_kind(node) in ("TensorSlice", "Range") for node in sources)
+    return is_in_memory and not any(node._functions() for node in _nodes(dataset))
 
 
 class Split(NamedTuple):
@@ -155,7 +158,7 @@ def reseeded(dataset: Any, *key: object, to_compare: bool = False) -> Any | None
     except (TypeError, ValueError, AttributeError, KeyError):
         return None
     (options := tf.data.Options()).deterministic = True
-    if not any(node._functions() for node in _nodes(made)) and _is_in_memory(made):
+    if is_constant(made):
         # There is nothing to tune, and trying would copy its arrays.
         options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     return made.with_options(options)

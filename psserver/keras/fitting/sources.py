@@ -7,6 +7,7 @@ import itertools
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,10 +24,13 @@ from psserver.errors import InputError
 from psserver.keras import backends, roles
 from psserver.keras.fitting import graph
 from psserver.keras.fitting.streams import Stream
+from psserver.keras.fitting.watch import Watch
 
 _COMPARED = 2  # batches
 # Since then, Keras shuffles by the epoch's number. Before, only its NumPy iterator agrees in all copies.
 _ORDER_IS_FIXED = tuple(map(int, keras.version().split(".")[:2])) >= (3, 16)
+
+_opener = ThreadPoolExecutor(1, "psserver-opener")
 
 
 class Source:
@@ -35,6 +39,7 @@ class Source:
     samples: int | None = None
     load: Callable[[Any], Any] | None = None  # from an index's batch to the data's
     threads = 1  # that read beside the step
+    reads_ahead = False  # one batch, on another thread, though it has no `threads`
     is_one_shot = False  # it cannot be read again from its start
     can_peek = True  # its first batch, and still begin with that one
     is_python_pipeline = False  # it reads a Python generator on threads of its own
@@ -50,6 +55,7 @@ class Source:
         self.own_generators = {str(path): each for path, each in reached if randomness.is_generator(each)}
         self._generators = Generators(randomness.of_python() | self.own_generators)
         self.sketch: list[sketch.Sketch] = []
+        self.watch: Callable[[], Watch] | None = None  # begins to watch all that the data reaches
 
     def stream(self, seed: int, *, is_alone: bool) -> Stream:
         """Begins to read. A copy that `is_alone` keeps the order that `model.fit` would have."""
@@ -61,6 +67,9 @@ class Source:
 
     def end_pass(self) -> None:
         """Lets go of what has read ahead."""
+
+    def close(self) -> None:
+        """Lets go of what it has kept from one pass to the next."""
 
     def count(self) -> int:
         """Counts the batches in a pass by reading them, where their number is not known."""
@@ -191,6 +200,7 @@ class _Pipeline(Source):
         self._reseeded: Callable[..., Any] = pipelines.reseeded
         self._first: Stream | None = None
         self._seed: int | None = None
+        self._early: dict[int, Future[Iterator[Any]]] = {}  # a pass's heads, by its number
         self.is_python_pipeline = pipelines.has_generator(self._x)
         self.unsplit = "as it comes from a Python generator"
         remade: Callable[[], Any] = partial(pipelines.reseeded, self._x, to_compare=True)
@@ -198,6 +208,9 @@ class _Pipeline(Source):
             self._compare(lambda: list(self._iterator(remade().take(_COMPARED))))
             self._split: Any = pipelines.split(self._x)
             self.unsplit = self._split.cause
+            # No callback can change such a head, so the next epoch's is begun once this one's buffer is nearly empty.
+            is_early = self.batches and not options["steps_per_epoch"] and pipelines.is_constant(self._split.head)
+            self._opens_next_at = 3 * (self.batches or 0) // 4 if is_early else None
             return
         self._first, self.is_one_shot, self.can_peek = Stream(self._epochs(self._x), of_indexes=False), True, False
         if self.is_python_pipeline:
@@ -228,13 +241,23 @@ class _Pipeline(Source):
         if (tail := self._split.tail) is None or self._options["class_weight"]:
             stream.start_each_pass_with(lambda _, number: self._iterator(self._reseeded(self._x, seed, number)))
         else:
-            stream.start_each_pass_with(partial(self._heads, seed))
+            self._seed, self._early = seed, {}
+            stream.start_each_pass_with(self._heads)
             self.load, self.threads = lambda group: _for_backend(tail(group)), self._split.threads
         return stream
 
-    def _heads(self, seed: int, _: object, number: int) -> Iterator[Any]:
+    def _heads(self, _: object, number: int) -> Iterator[Any]:
         """Begins only when it is read, since Keras makes an iterator that it drops after each epoch."""
-        yield from self._reseeded(self._split.head, seed, number)
+        early = self._early.pop(number, None)
+        for count, head in enumerate(self._begun(number) if early is None else early.result()):
+            if count == self._opens_next_at:
+                self._early = {number + 2: _opener.submit(self._begun, number + 2)}
+            yield head
+
+    def _begun(self, number: int) -> Iterator[Any]:
+        heads = iter(self._reseeded(self._split.head, self._seed, number))
+        return itertools.chain(list(itertools.islice(heads, 1)), heads)  # the first fills a shuffle's buffer
+
 
 
 def _for_backend(batch: Any) -> Any:
@@ -257,14 +280,15 @@ class _Loader(Source):
 
         super().__init__(model, data, options | {"shuffle": False})
         self._whole, self._loaders = _Iterable(model, data, options), loaders
-        self.batches, self.sample = self._whole.batches, self._whole.sample
+        self.batches, self.sample = self._whole.batches, keras.tree.lists_to_tuples(self._whole.sample)
         self.sketch = [*self._whole.sketch, *loaders.sketch_of(self._x)]
         self._generators = Generators(loaders.generators_of(self._x) | self.own_generators)
         self._leased: loaders.Leased | None = None
         self._is_alone = False
+        self._forked: Watch | None = None  # since its processes got their copy of the data
 
     def stream(self, seed: int, *, is_alone: bool) -> Stream:
-        self._is_alone = is_alone
+        self._is_alone, self.reads_ahead = is_alone, not is_alone and bool(self._x.num_workers)
         if is_alone:
             return self._whole.stream(seed, is_alone=True)
 
@@ -281,14 +305,21 @@ class _Loader(Source):
         if self._is_alone:
             return stream.at(position)
         if self._leased is None:
+            if self._forked is None or self._forked.changes():
+                self.close()
+                self._forked = self.watch() if self.watch and self._loaders.may_keep_processes(self._x) else None
             keys = lambda position: getattr(stream.at(position), "key", None)  # noqa: E731
             self._leased = self._loaders.Leased(self._x, keys, random.getrandbits(62))
         return None if (batch := self._leased.at(position, upcoming)) is self._loaders.END else _for_backend(batch)
 
     def end_pass(self) -> None:
         if self._leased is not None:
-            self._leased.close()
+            # A fork costs as much as several steps, and each copy would pay for it in each epoch.
+            self._leased.close(keeps_processes=self._forked is not None)
         self._leased = None
+
+    def close(self) -> None:
+        self._loaders.end_processes(self._x)
 
 
 class _Iterable(Source):

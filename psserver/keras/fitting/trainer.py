@@ -100,12 +100,12 @@ class Trainer:
         self._samples, self._stretch_samples = self._samples + size, self._stretch_samples + size
         return compiled
 
-    def logs(self) -> Any:
-        """Gives the last step's logs, or else those of a trial."""
-        if self.replica.logs is None:
+    def logs(self, *, may_try: bool) -> Any:
+        """Gives the last step's logs, or else perhaps those of a trial, which needs a copy of all variables."""
+        if self.replica.logs is None and may_try:
             with self.replica.trials(self._sample, self.workers) as trial:
                 self.replica.logs = tallies.plain_logs(trial(()))
-        return self.replica.logs
+        return {} if self.replica.logs is None else self.replica.logs
 
     def poison(self) -> None:
         """Leaves the model as a divergence under `model.fit` would."""

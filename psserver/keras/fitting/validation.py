@@ -20,7 +20,7 @@ from psserver.keras.fitting.trainer import Trainer
 from psserver.keras.step import score_batch, with_attributes
 from psserver.tensors import buffers
 
-_CLAIM_SECONDS = 0.05  # of work in one range
+_CLAIM_SECONDS, _PATIENCE_SECONDS = 0.25, 0.05  # the most work in one range; what one may be late by
 _TEST_HOOKS = ("on_test_begin", "on_test_batch_begin", "on_test_batch_end", "on_test_end")
 
 
@@ -81,7 +81,8 @@ class Validation:
         digest = xxhash.xxh3_64_hexdigest(
             repr((weights, source.sketch, sorted(self._changes.serials_of_model()))).encode()
         )
-        scored = idl.Scored(digest=digest, batches=source.batches or 0, wanted=1, patience=_CLAIM_SECONDS)
+        scored = idl.Scored(digest=digest, batches=source.batches or 0, wanted=1, patience=0)
+        self._size_claim(scored)
         feed.reach(epoch)
         feed.open(epoch)
         model.reset_metrics()
@@ -93,12 +94,16 @@ class Validation:
                 for position in positions:
                     logs = self._test(feed.batch(position, range(position + 1, scoring.stop)))
                 self._batch_seconds = (time.monotonic() - began) / len(positions)
-                scored.start, scored.wanted = scoring.start, int(_CLAIM_SECONDS / self._batch_seconds) + 1
+                scored.start = scoring.start
                 scored.record = Tally(
                     1, positions[-1], (), start, tallies.values_of(model), tallies.plain_logs(logs)
                 ).encode()
-                scored.patience = 2 * (_CLAIM_SECONDS + self._batch_seconds)
+                self._size_claim(scored)
         return None if scoring.records is None else list(map(bytes, scoring.records))
+
+    def _size_claim(self, scored: idl.Scored) -> None:
+        scored.wanted = int(_CLAIM_SECONDS / self._batch_seconds) + 1
+        scored.patience = 2 * (_PATIENCE_SECONDS + self._batch_seconds)
 
     def score(self, epoch: int, callbacks: Any) -> dict[str, Any]:
         """Scores the model for the chief, if that is due after this epoch."""
