@@ -71,6 +71,7 @@ struct Section {
   2: required i64 size,          // bytes
   3: Codec codec = Codec.RAW,
   4: optional bool by_rows,      // it begins with a bit for each row of a matrix, and has only the marked rows' values
+  5: optional bool corrects,     // in a download that is `exact`: it turns the values at `have` into the ps's own
 }
 
 // Sections lie back to back. A call carries its blob's last piece, after `stage`
@@ -223,6 +224,7 @@ struct Download {
   4: optional list<Rows> rows,   // of tables that are among `tensors`
   5: optional bool by_rows,      // the caller reads sections that have only the rows that changed since `have`
   6: optional map<i32, string> digests,   // XXH3-64 of the caller's tensors, as text; those that match are left out
+  7: optional bool exact,        // under TOPK, INT4 and INT2: the weights themselves, and not the workers' view
 }
 
 struct Weights {

@@ -18,7 +18,7 @@ from psserver.client.carried import CarriedTensors
 from psserver.client.holdings import Holdings
 from psserver.client.outgoing import Outgoing
 from psserver.client.replica import Replica
-from psserver.client.session import Session, Wanted
+from psserver.client.session import Session
 from psserver.client.slots import SlotKeeper
 from psserver.client.snapshot import Snapshot
 from psserver.errors import Diverged, InputError
@@ -112,14 +112,9 @@ class RoundDriver:
 
     def merged_weights(self, *, exactly: bool = True) -> list[Array]:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
-        weights, lossy = list(self._session.download().values()), self._lossy()
-        if exactly and lossy:
+        if exactly:
             self._residuals = {}  # it will train no more
-            for position, array in zip(
-                lossy, self._session.download(Wanted(lossy, codec=idl.Codec.RAW)).values(), strict=True
-            ):
-                weights[position] = array
-        return weights
+        return list((self._session.download_exactly() if exactly else self._session.download()).values())
 
     def _lossy(self) -> list[int]:
         return [p for p, tensor in enumerate(self._layout) if tensor.tolerates_loss and self._session.codec in LOSSY]

@@ -25,7 +25,7 @@ from psserver.tensors import buffers
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
-from psserver.wire.codecs import LOW_BIT
+from psserver.wire.codecs import ADDITIVE, LOSSY, LOW_BIT
 
 T = TypeVar("T")
 
@@ -187,11 +187,26 @@ class Session:
                 route.packer.commit(packed)
             return receipt, received
 
-    def download(self, wanted: Wanted | None = None, channel: Channel | None = None) -> Snapshot:
+    def download(
+        self, wanted: Wanted | None = None, channel: Channel | None = None, *, exact: bool = False
+    ) -> Snapshot:
         with self.stopwatch.measure("download"):
-            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", wanted=wanted)())
+            _, received = (channel or self.main).run(lambda c: self.ask(c, "download", wanted=wanted, exact=exact)())
         assert received is not None
         return self.absorb(received)
+
+    def download_exactly(self) -> Snapshot:
+        """Downloads the weights themselves, where the codec gives only what is near them."""
+        near, lossy = self.download(), [p for p, tensor in enumerate(self.layout) if tensor.tolerates_loss]
+        if self.codec not in LOSSY or not lossy:
+            return near
+        if self.codec not in ADDITIVE:
+            exact = dict(zip(lossy, self.download(Wanted(lossy, codec=idl.Codec.RAW)).values(), strict=True))
+            return Snapshot(near.version, self.layout, dict(enumerate(near.values())) | exact)
+        try:
+            return self.download(exact=True)
+        finally:
+            self.latest = None  # changes to the shared view fit no other copy of the weights
 
     def ask(
         self,
@@ -199,6 +214,8 @@ class Session:
         method: str,
         staged: Sequence[idl.Piece] = (),
         wanted: Wanted | None = None,
+        *,
+        exact: bool = False,
         **arguments: Any,
     ) -> Answer:
         """Sends a call that may be answered with weights."""
@@ -206,6 +223,7 @@ class Session:
             self._learn(connection.call("describe"))
         route, base = self._router.route, self.latest if wanted is None else None
         download = idl.Download(codec=self.codec, have=None if base is None else base.version.message(), by_rows=True)
+        download.exact = exact or None
         known = self.known if base is None and wanted is None and route is not None and route.shards is None else {}
         download.digests = {position: buffers.digest(array) for position, array in known.items()} or None
         if wanted is not None:

@@ -13,7 +13,7 @@ from psserver.errors import PSError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
-from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, QUANTISED, TopK
+from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, QUANTISED, TopK, corrections
 from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
@@ -51,9 +51,23 @@ def encode(position: int, values: Array, codec: int, steps: int = 1, marks: Arra
     return Encoded(idl.Section(tensor=position, size=size, codec=codec, by_rows=by_rows), chunks)
 
 
+def encode_corrections(position: int, exact: Array, near: Array) -> Encoded:
+    corrections.write(exact.ravel(), near.ravel(), writer := SectionWriter())
+    chunks = writer.seal()
+    return Encoded(
+        idl.Section(tensor=position, size=sum(map(len, chunks)), codec=idl.Codec.LOSSLESS, corrects=True), chunks
+    )
+
+
+def _is_change(section: idl.Section) -> bool:
+    return section.codec in ADDITIVE or bool(section.corrects)
+
+
 def read_into(out: Array, section: idl.Section, data: Array) -> None:
     reader, codec = SectionReader(data), CODECS[section.codec]
-    if not section.by_rows:
+    if section.corrects:
+        corrections.read(reader, out.reshape(-1))
+    elif not section.by_rows:
         codec.read(reader, out.reshape(-1))
     elif len(ids := np.flatnonzero(np.unpackbits(reader.compressed(math.ceil(len(out) / 8)), count=len(out)))):
         codec.read(reader, (rows := out[ids]).reshape(-1))
@@ -113,7 +127,7 @@ def decode(
     It is added to the base's own array if the caller says that it `overwrites`.
     """
     _check(layout, sections, len(data), repeats=base is not None)
-    arrays = {s.tensor: base[s.tensor] for s in sections if overwrites and base is not None and s.codec in ADDITIVE}
+    arrays = {s.tensor: base[s.tensor] for s in sections if overwrites and base is not None and _is_change(s)}
     for array in arrays.values():
         array.flags.writeable = True
     coded = list({section.tensor for section in sections if section.codec != idl.Codec.RAW} - arrays.keys())
@@ -126,7 +140,7 @@ def decode(
             continue
         if position not in arrays:
             arrays[position] = space[position]
-            if section.codec in ADDITIVE or section.by_rows:
+            if _is_change(section) or section.by_rows:
                 arrays[position][...] = 0 if base is None else base[position]
         with _naming(tensor):
             read_into(arrays[position], section, content)
@@ -187,6 +201,8 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
         seen.add(section.tensor)
         if section.codec in LOSSY and not tensor.tolerates_loss:
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}, which no lossy codec may carry")
+        if section.corrects and not (repeats and tensor.tolerates_loss and section.codec == idl.Codec.LOSSLESS):
+            raise PSError(f"the blob corrects tensor {tensor.name!r}, which only a download with `have` can")
         if section.by_rows and (len(tensor.shape) != 2 or section.codec == idl.Codec.RAW):
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}; only a compressed matrix travels by rows")
         if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):

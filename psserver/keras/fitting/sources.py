@@ -259,7 +259,6 @@ class _Pipeline(Source):
         return itertools.chain(list(itertools.islice(heads, 1)), heads)  # the first fills a shuffle's buffer
 
 
-
 def _for_backend(batch: Any) -> Any:
     """Converts a batch of another framework as Keras's adapters do."""
     batch = keras.tree.lists_to_tuples(batch)

@@ -104,6 +104,7 @@ class SharedView:
         self._step = self._copied = -1  # where the view stands, and where it was last exact
         self._log: deque[tuple[int, list[Encoded]]] = deque()  # the step each delta starts from
         self._logged_bytes = self._logged_sections = 0
+        self._corrections: list[Encoded] = []  # from the view to the weights
         self._exact, self._whole_view = DenseEncoder(idl.Codec.LOSSLESS), DenseEncoder(idl.Codec.LOSSLESS)
 
     def sections(self, weights: PublishedWeights, request: idl.Download) -> list[Encoded]:
@@ -112,6 +113,9 @@ class SharedView:
         held = _step_held(weights, request)
         self._advance(weights, request.codec, newcomer=held < 0)
         sections = [self._exact.section(weights, p) for p in wanted(weights, request) if p not in self.view]
+        if request.exact:
+            whole = idl.Download(tensors=list(self.view))
+            return sections + (self._corrected(weights) if held == self._step else raw_sections(weights, whole))
         if held == self._step:
             return sections
         if any(start == held for start, _ in self._log):
@@ -122,10 +126,16 @@ class SharedView:
             return sections + raw_sections(weights, idl.Download(tensors=list(self.view)))
         return sections + [self._whole_view.section(weights, p, view) for p, view in self.view.items()]
 
+    def _corrected(self, weights: PublishedWeights) -> list[Encoded]:
+        if not self._corrections:
+            buffers.drop_unused()  # training is over, so these can have the memory of its next round
+            self._corrections = [blobs.encode_corrections(p, weights.arrays[p], view) for p, view in self.view.items()]
+        return self._corrections
+
     def _advance(self, weights: PublishedWeights, codec: int, *, newcomer: bool) -> None:
         step = weights.version.step
         if step > self._step:
-            self._whole_view = DenseEncoder(idl.Codec.LOSSLESS)
+            self._whole_view, self._corrections = DenseEncoder(idl.Codec.LOSSLESS), []
         # A few bits cannot make up for a long time in which nobody followed the view.
         if weights.replaced > self._step or (codec in LOW_BIT and newcomer and step > self._step + 1):
             layout = weights.layout
