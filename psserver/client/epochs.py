@@ -25,7 +25,7 @@ class Tallying(Protocol):
 
 class EpochDriver(RoundDriver):
     def __init__(self, worker: ScriptWorker, replica: Replica, tallying: Tallying) -> None:
-        super().__init__(worker.session, replica, 1, None)
+        super().__init__(worker.session, replica, 1, None, sender=worker.sender)
         self._worker, self._tallying = worker, tallying
         self._epoch, self._stretch = 0, ""
         self._squares = SharedSquares(worker.session, replica)

@@ -7,7 +7,6 @@ import itertools
 import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import xxhash
@@ -46,8 +45,7 @@ class ScriptWorker:
         self._calls, self._open = itertools.count(), contextlib.ExitStack()
         self.call: idl.Call
         self._attached: set[str] = set()
-        self._sender, self._beside = ThreadPoolExecutor(1, "psserver-slots"), session.open_channel()
-        self._ahead: Future[None] | None = None
+        self.sender = slots.SlotSender(session)
         description = Description.from_json(session.main.call("describe").job)
         self.job, self.identity = description.job, description.identity
         self.copies = (placed and placed.copies) or self.job.workers  # that were started together
@@ -77,8 +75,7 @@ class ScriptWorker:
     def enter(self) -> None:
         """Goes on to the script's next call."""
         self.session.drain()  # of a call that was left by an exception
-        wait(filter(None, [self._ahead]))
-        self._ahead = None
+        self.sender.finish()
         launch, is_local = (self.placed.launch, self.placed.is_local) if self.placed else ("", False)
         self.call = idl.Call(index=next(self._calls), launch=launch, is_remote=not is_local)
 
@@ -201,14 +198,15 @@ class ScriptWorker:
 
     def send_slots_ahead(self, data: Array | None) -> None:
         """Starts to upload the slots that the call will end with, while the links carry its weights the other way."""
-        if data is not None and len(data) > _WORTH_SENDING_AHEAD and self._ahead is None:
-            self._ahead = self._sender.submit(slots.attach, self.session, OPTIMIZER, data, self._beside)
+        if data is not None and len(data) > _WORTH_SENDING_AHEAD:
+            self.sender.start(data)
 
     def attach_slots(self, data: Array) -> None:
         """Uploads them, unless just these went ahead and are still there."""
-        ahead, self._ahead = self._ahead, None
-        whole = [idl.Excerpt(size=len(data), digest=spill.digest(data), slots_start=0)] if ahead else []
-        if ahead is None or ahead.exception() is not None or not all(self._has(whole)):
+        is_there = self.sender.finish() and all(
+            self._has([idl.Excerpt(size=len(data), digest=spill.digest(data), slots_start=0)])
+        )
+        if not is_there:
             slots.attach(self.session, OPTIMIZER, data)
 
     def store_model(self, kind: int, file: Array, places: Iterable[range], attached: Array | None = None) -> None:

@@ -19,14 +19,13 @@ from psserver.client.holdings import Holdings
 from psserver.client.outgoing import Outgoing
 from psserver.client.replica import Replica
 from psserver.client.session import Session
-from psserver.client.slots import SlotKeeper
+from psserver.client.slots import SlotKeeper, SlotSender
 from psserver.client.snapshot import Snapshot
 from psserver.errors import Diverged, InputError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Version, check_values
 from psserver.wire.codecs import LOSSY
 
-_SLOTS_SECONDS = 1.0  # at least, between two uploads of them
 _WORTH_A_DIGEST = 1024  # bytes
 
 
@@ -77,6 +76,7 @@ class RoundDriver:
         *,
         codec: int | None = None,
         overlap: bool = True,
+        sender: SlotSender | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`step_seconds` is a first guess. Without a `codec`, the ps's choice applies."""
@@ -88,7 +88,9 @@ class RoundDriver:
         frozen = (p for p, t in enumerate(self._layout) if t.role == idl.Role.FROZEN and t.nbytes >= _WORTH_A_DIGEST)
         session.known = {position: _lasting(replica.view(position)) for position in frozen}
         session.overwrites = True
-        self.slots = SlotKeeper(session, replica, sum(self._layout[p].nbytes for p in self._layout.trainable), clock)
+        self.slots = SlotKeeper(
+            session, replica, sum(self._layout[p].nbytes for p in self._layout.trainable), clock, sender
+        )
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
         self._base: Snapshot
@@ -168,7 +170,7 @@ class RoundDriver:
         while self.state == idl.JobState.TRAINING and not self._holdings:
             self._accept(self._claim(pace), self._clock())
             if self._plan.slots_wanted:
-                self.slots.pack()()
+                self.slots.send(waits=True)
             if self._plan.finish:
                 self.load(merged := self.merged_weights())
                 self._finish(merged)
@@ -229,8 +231,8 @@ class RoundDriver:
         self._step_seconds, self._since = steps.mean_seconds or self._step_seconds, _Steps()
         self._pause_seconds += self._clock() - began
         exchange = self._session.in_background(lambda: self._exchange(outgoing, began))
-        if plan.slots_wanted or (plan.keeps_slots and self.slots.is_due(_SLOTS_SECONDS)):
-            self._session.in_background(self.slots.pack())
+        if plan.slots_wanted or (plan.keeps_slots and self.slots.is_due()):
+            self.slots.send()
         return exchange
 
     @np.errstate(all="ignore")

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from psserver.wire import pieces
 
 _CHEAP = 0.01  # of the time
 _ASSUMED_RATE = 10e6  # bytes a second, until one upload has been timed
+_SHORTEST_SECONDS = 1.0  # between two uploads
 _TRIES = 10  # of a second each
 ANY_SIZE = 1 << 62
 
@@ -58,24 +60,59 @@ def fetch(session: Session, method: str = "attachment", **arguments: object) -> 
     return data
 
 
-class SlotKeeper:
-    def __init__(self, session: Session, replica: Replica, weight_bytes: int, clock: Callable[[], float]) -> None:
-        self._session, self._replica, self._clock = session, replica, clock
-        self._sent_at, self._seconds = clock(), 2 * weight_bytes / _ASSUMED_RATE
+class SlotSender:
+    """Uploads a session's slots on a connection of its own, so that no exchange waits behind them."""
 
-    def is_due(self, shortest: float = 0.0) -> bool:
-        return self._clock() - self._sent_at >= max(shortest, self._seconds / _CHEAP)
+    def __init__(self, session: Session) -> None:
+        self._session, self._channel = session, session.open_channel()
+        self._thread = ThreadPoolExecutor(1, "psserver-slots")
+        self._last: Future[None] | None = None
+        self.seconds: float | None = None  # that the last upload took
 
-    def pack(self) -> Callable[[], None]:
-        """Copies the slots. What this returns uploads them, on any thread."""
-        self._sent_at, data = self._clock(), self._replica.slots()
+    @property
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def start(self, data: Array) -> None:
+        """Begins an upload. One that fails is made up for by the next."""
 
         def send() -> None:
             began = time.monotonic()
-            attach(self._session, OPTIMIZER, np.zeros(0, np.uint8) if data is None else data)
-            self._seconds = time.monotonic() - began
+            attach(self._session, OPTIMIZER, data, self._channel)
+            self.seconds = time.monotonic() - began
 
-        return send
+        self._last = self._thread.submit(send)
+
+    def finish(self) -> bool:
+        """Waits for the uploads that were begun. Returns whether there was one since the last call."""
+        last, self._last = self._last, None
+        return last is not None and last.exception() is None
+
+
+class SlotKeeper:
+    def __init__(
+        self,
+        session: Session,
+        replica: Replica,
+        weight_bytes: int,
+        clock: Callable[[], float],
+        sender: SlotSender | None = None,
+    ) -> None:
+        self._session, self._replica, self._clock = session, replica, clock
+        self._sender, self._sent_at = sender or SlotSender(session), clock()
+        self._assumed_seconds = 2 * weight_bytes / _ASSUMED_RATE
+
+    def is_due(self) -> bool:
+        seconds = self._sender.seconds or self._assumed_seconds
+        return self._clock() - self._sent_at >= max(_SHORTEST_SECONDS, seconds / _CHEAP)
+
+    def send(self, *, waits: bool = False) -> None:
+        """Copies the slots and begins to upload them, unless earlier ones are on their way."""
+        if not self._sender.is_busy:
+            self._sent_at, data = self._clock(), self._replica.slots()
+            self._sender.start(np.zeros(0, np.uint8) if data is None else data)
+        if waits:
+            self._sender.finish()
 
     def load(self) -> None:
         if (data := fetch(self._session, name=OPTIMIZER)) is not None and len(data):

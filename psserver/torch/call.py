@@ -227,12 +227,11 @@ class Call:
         is_new_run = not self._merged or bool(layout.difference(self._layout))
         while True:
             worker.attach(attachments)
-            if (ends or is_new_run or (driver and driver.slots.is_due())) and (slots := replica.slots()) is not None:
-                if driver is None or ends or is_new_run:
-                    worker.attach_slots(slots)
-                else:
-                    driver.slots.pack()()
+            if (ends or is_new_run) and (slots := replica.slots()) is not None:
+                worker.attach_slots(slots)
                 decision.attachments = [*attachments, OPTIMIZER]
+            elif driver is not None and driver.slots.is_due():
+                driver.slots.send()
             if driver is not None and not is_new_run:
                 driver.publish(self._merged, with_view=ends and cause is not None)
             if ends:

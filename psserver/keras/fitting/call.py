@@ -200,7 +200,7 @@ class Call:
                 worker.attach_slots(slots)
                 decision.attachments.append(OPTIMIZER)
         elif driver is not None and driver.slots.is_due() and replica.state.own_counts().any():
-            driver.slots.pack()()
+            driver.slots.send()
         state.generators = self._generators().states()
         state.shares_validation = chief.is_shared and not decision.ends and self._validation.can_share(decision.epoch)
         decision.state, decision.diverged = state.encode(), state.diverged

@@ -24,6 +24,7 @@ class Peer:
         self.challenge = b""
         self.assembly = Assembly(self._allocate)
         self.appended = Spill()
+        self.began_after: object = None  # what the ps held as the first of those bytes came
         self.blob_began = 0.0
         self.outgoing: deque[idl.Piece] = deque()
         self.after_last_piece: Callable[[], None] | None = None

@@ -61,6 +61,7 @@ class StoreService(ConnectionCalls):
         self._role, self._lifecycle, self._monitor, self._parking = role, lifecycle, monitor, parking
         self._store, self._coordinator, self._stopwatch = role.store, lifecycle.coordinator, monitor.stopwatch
         self._description, self._durability = description, durability
+        self._slots = object()  # stands for the optimizer's present slots
 
     def _mark_alive(self, peer: Peer, session: str) -> SessionRecord:
         member = self._coordinator.members.mark_alive(session)
@@ -178,14 +179,23 @@ class StoreService(ConnectionCalls):
         self._mark_alive(peer, session)
         if is_first:
             peer.take_appended()
+            peer.began_after = self._slots
         data = peer.assembly.take()
         peer.reserve(len(peer.appended.held) + len(data))  # all of it, where the disk has no room
         _disk.run(lambda: peer.appended.write(data), inline=is_first)
 
     def put_attachment(self, peer: Peer, session: str, name: str) -> None:
-        self._mark_alive(peer, session)
+        member, data, fit = self._mark_alive(peer, session), peer.take_appended(), self._store.fit
         self._lifecycle.check_open()
-        self._store.attachments.put(name, peer.take_appended())
+        if name == OPTIMIZER:
+            if (
+                fit
+                and not fit.is_chief(member)
+                and (peer.began_after is not self._slots or fit.phase != idl.Phase.OPEN)
+            ):
+                return  # the chief's, which its callbacks may have changed, have overtaken these or are about to
+            self._slots = object()
+        self._store.attachments.put(name, data)
         if name == OPTIMIZER and isinstance(policy := self._store.policy, RoundScheduler):
             policy.slots_wanted = False
             self._lifecycle.notify()
