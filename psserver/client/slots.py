@@ -4,10 +4,10 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from psserver.client.channel import Channel
 from psserver.client.connection import Connection
 from psserver.client.replica import Replica
 from psserver.client.session import Session
@@ -38,12 +38,13 @@ def append(connection: Connection, session: Session, stretches: Sequence[Array])
             spill.release(chunk)
 
 
-def attach(session: Session, name: str, data: Array, channel: Channel | None = None) -> None:
-    def send(connection: Connection) -> None:
-        append(connection, session, [data])
-        connection.call("put_attachment", session=session.id, name=name)
+def attach(session: Session, name: str, data: Array) -> None:
+    session.main.run(partial(_put, session, name, data))
 
-    (channel or session.main).run(send)
+
+def _put(session: Session, name: str, data: Array, connection: Connection) -> None:
+    append(connection, session, [data])
+    connection.call("put_attachment", session=session.id, name=name)
 
 
 def fetch(session: Session, method: str = "attachment", **arguments: object) -> Array | None:
@@ -78,7 +79,7 @@ class SlotSender:
 
         def send() -> None:
             began = time.monotonic()
-            attach(self._session, OPTIMIZER, data, self._channel)
+            self._channel.run(partial(_put, self._session, OPTIMIZER, data), patience=0)
             self.seconds = time.monotonic() - began
 
         self._last = self._thread.submit(send)

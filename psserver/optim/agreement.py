@@ -6,7 +6,7 @@ a steady descent, in which the workers agree because none has arrived. So the mo
 turn little more than their noise explains. A GAN's turn far more.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -43,11 +43,17 @@ class Agreement:
 
     @np.errstate(all="ignore")
     def momenta(
-        self, most: float, ceiling: float, sums: Mapping[int, Array], velocity: Mapping[int, Array]
+        self,
+        most: float,
+        ceiling: float,
+        sums: Mapping[int, Array],
+        velocity: Mapping[int, Array],
+        sparse: Collection[int] = (),
     ) -> list[float]:
         """Gives each tensor's momentum, from the weighted sums of the open round's deltas.
 
-        Only rounds that do not turn at all may have more than `most`.
+        Only rounds that do not turn at all may have more than `most`, and the `sparse` tensors, of which
+        each worker moves rows of its own: the mean has shortened those steps, and cancelled nothing.
         """
         squares, dots, speeds = np.zeros((3, self._squares.shape[1]))
         for position, total in sums.items():
@@ -63,6 +69,7 @@ class Agreement:
         # A tensor that has no values on this shard gets the figure of all together.
         cancelled = np.where(parallel > 0, 1 - actual / parallel, (parallel - actual).sum() / (parallel.sum() + _TINY))
         momenta = np.maximum(cancelled.clip(0, most), most * np.interp(self._turn(), _TURNS, (1, 0)))
+        momenta[list(sparse)] = np.maximum(momenta, cancelled.clip(0, ceiling))[list(sparse)]
         momenta[list(self._jumped)] = 0
         return list(map(float, momenta))
 

@@ -249,8 +249,9 @@ class Shard:
 
     def momenta(self, most: float, ceiling: float) -> list[float]:
         """Chooses each tensor's momentum for the open round, by how far its deltas agree."""
-        size = self.weights.layout.nbytes
-        return self._run(lambda: self._agreement.momenta(most, ceiling, self._held_deltas, self._velocity), size)
+        size, sums = self.weights.layout.nbytes, self._held_deltas
+        sparse = sums.keys() - self._held_dense
+        return self._run(lambda: self._agreement.momenta(most, ceiling, sums, self._velocity, sparse), size)
 
     def merge(self, momentum: float, momenta: Sequence[float] | None = None) -> None:
         """Closes the open round. `momenta`, by position in the layout, gives each tensor a momentum of its own."""

@@ -188,12 +188,10 @@ class StoreService(ConnectionCalls):
         member, data, fit = self._mark_alive(peer, session), peer.take_appended(), self._store.fit
         self._lifecycle.check_open()
         if name == OPTIMIZER:
-            if (
-                fit
-                and not fit.is_chief(member)
-                and (peer.began_after is not self._slots or fit.phase != idl.Phase.OPEN)
-            ):
-                return  # the chief's, which its callbacks may have changed, have overtaken these or are about to
+            if fit and not fit.is_chief(member):
+                is_first = fit.phase == idl.Phase.CLOSED and name not in self._store.attachments
+                if not (fit.phase == idl.Phase.OPEN or is_first) or peer.began_after is not self._slots:
+                    return  # the chief's, which its callbacks may have changed, have overtaken these or are about to
             self._slots = object()
         self._store.attachments.put(name, data)
         if name == OPTIMIZER and isinstance(policy := self._store.policy, RoundScheduler):

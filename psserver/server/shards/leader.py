@@ -113,6 +113,7 @@ class Leader(Sole):
                 have=request.have,
                 tensors=request.tensors,
                 rows=rows.pack(sharding.rows(ids, index)),
+                exact=request.exact,
             )
 
         reply = self._transfers.encode(download_of(0), lambda: tickets.append(self.journal.send(download_of)))

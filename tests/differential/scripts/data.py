@@ -1,5 +1,6 @@
 """Every kind of data. Most count how often each row was trained on."""
 
+import multiprocessing
 import random
 
 import keras
@@ -172,6 +173,26 @@ def data_loader():
 
     rows = torch.utils.data.TensorDataset(torch.tensor(ZEROS), torch.tensor(ROWS))
     return {"visits": visits(torch.utils.data.DataLoader(rows, 4, shuffle=True)).tolist()}
+
+
+class Shifted:
+    shift = 0
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, row):
+        return ZEROS[row], ROWS[row] + self.shift
+
+
+@script(backends=("torch",), core=("shared",))
+def data_loader_with_processes_whose_set_a_callback_changes():
+    """Its processes may outlast an epoch, but not a change to the set that they have a copy of."""
+    import torch
+
+    loader = torch.utils.data.DataLoader(rows := Shifted(), 4, shuffle=True, num_workers=1)
+    shifting = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: setattr(rows, "shift", epoch // 2 * 120))
+    return {"visits": visits(loader, callbacks=[shifting]).tolist(), "left": len(multiprocessing.active_children())}
 
 
 @script(repeats=False)

@@ -129,3 +129,13 @@ def test_weights_that_overflow_before_the_loss_does_are_divergence_too(session, 
     with pytest.raises(PSError, match=r"diverged: .* '10:bias' holds 1e\+20.*; lower the learning rate") as caught:
         steps_until(1, session, replica, client, codec)
     assert caught.type is Diverged
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.BF16, idl.Codec.INT2])
+def test_exact_download_gives_the_weights_and_not_what_the_codec_leaves_of_them(session, client, codec):
+    steps_until(3, session, Replica(), client, codec)
+    session.drain()
+    expected = client.download()
+    assert not np.array_equal(session.download()["10:bias"], expected["10:bias"])
+    for name, array in session.download_exactly().items():
+        np.testing.assert_array_equal(array, expected[name])

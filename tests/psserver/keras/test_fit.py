@@ -2,6 +2,7 @@
 
 import csv
 import json
+import zipfile
 
 import keras
 import numpy as np
@@ -10,9 +11,13 @@ import tensorflow as tf
 from keras import callbacks, layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import idl
 from psserver import Client, PredictClient, PSError
-from psserver.client import fits
+from psserver.client import fits, slots
+from psserver.client.channel import Target
+from psserver.client.session import Session
 from psserver.keras import fit, is_chief
+from psserver.store.attachments import OPTIMIZER
 from tests.daemons import Daemons
 
 RANDOM = np.random.default_rng(0)
@@ -201,3 +206,42 @@ def test_store_with_other_weights_is_left_alone(daemons):
             fit(classifier(), X, Y, cluster=store.address)
         fits._workers.popitem()[1].close()
         assert client.download()["w"].tolist() == [1, 1]
+
+
+def test_arrays_that_the_ps_has_do_not_travel_again_and_its_files_are_whole(ps):
+    base = layers.Embedding(40_000, 64, trainable=False)  # more than fits in one piece
+    model = keras.Sequential([keras.Input((6,)), base, layers.Flatten(), layers.Dense(200), layers.Dense(1)])
+    model.compile("adam", "mse")
+    sent, trained_bytes = [], model.layers[2].kernel.numpy().nbytes
+    for _ in range(2):
+        fit(model, np.abs(1000 * X).astype(int), Y, 70, verbose=0, cluster=ps.spec)
+        sent.append(fits.latest_worker().session.main.call("get_global_status").totals.bytes_up)
+    assert sent[1] - sent[0] < 4 * trained_bytes  # a delta and two slots, and neither the weights nor the files' arrays
+    for name in ("untrained.keras", "model.keras"):
+        assert zipfile.ZipFile(ps.out / name).testzip() is None
+    saved = keras.saving.load_model(ps.out / "model.keras")
+    for ours, theirs in zip(*([*each.weights, *each.optimizer.variables] for each in (model, saved)), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.slow
+def test_another_copys_slots_do_not_replace_those_that_a_callback_has_set_meanwhile(ps):
+    other, held = Session(Target.of(ps.spec, 10), idl.Codec.RAW), []
+
+    class Resetting(callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.optimizer.variables[2].assign(self.model.optimizer.variables[2] + 1)
+
+    def overlap(epoch, _):
+        if not epoch:
+            other.main.run(lambda connection: slots.append(connection, other, [np.zeros(7, np.uint8)]))
+
+    def finish(batch, logs):
+        if len(model.history.epoch) == 1 and not held:
+            other.main.call("put_attachment", session=other.id, name=OPTIMIZER)
+            held.append(len(slots.fetch(other, name=OPTIMIZER)))
+
+    hooks = callbacks.LambdaCallback(on_epoch_end=overlap, on_train_batch_end=finish)
+    fit(model := classifier(), X, Y, epochs=2, verbose=0, callbacks=[Resetting(), hooks], cluster=ps.spec)
+    other.close()
+    assert held[0] > 7

@@ -174,6 +174,17 @@ def test_leases_follow_speed_and_a_slow_worker_gets_none_that_others_would_wait_
     assert held(Job(0.01, 1, samples=500)) == [20, 0]
 
 
+def test_last_batches_are_shared_so_that_no_worker_runs_out_long_before_the_others():
+    job = Job(0.1, 0.1, 0.1, 0.1, samples=50)
+    for session in job.workers:
+        job.coordinator.work.revoke(session)
+    job.rounds = job.store.policy = RoundRules().start(job.coordinator, 4)
+    for session in job.workers:
+        job.rounds.observe(session, idl.Pace(batch_size=10, step_seconds=0.1))
+    held = [sum(lease.stop - lease.start for lease in job.claim(session)) for session in job.workers]
+    assert sorted(held) == [10, 10, 10, 20]
+
+
 def test_last_data_moves_from_a_frozen_worker_whose_delta_is_then_refused():
     job = Job(0.1, 0.1, samples=20)
     (first, frozen), lease = job.workers, job.claim(job.workers[1])[0]

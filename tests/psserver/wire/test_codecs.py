@@ -174,3 +174,20 @@ def test_decompression_never_exceeds_the_tensor(declared):
         blobs.decode(
             layout_of(normal(10)), [idl.Section(tensor=0, size=len(section), codec=idl.Codec.LOSSLESS)], section
         )
+
+
+@given(arrays.arrays("uint32", (2, 9)))
+def test_corrections_turn_any_values_into_any_others_bit_for_bit(bits):
+    exact, near = bits.view(np.float32)
+    sent = blobs.encode_corrections(0, exact, near)
+    assert blobs.decode(layout_of(near), [sent.section], sent.joined(), [near])[0].tobytes() == exact.tobytes()
+
+
+def test_corrections_of_near_values_are_small_and_need_those_values():
+    near = normal(300_000)
+    sent = blobs.encode_corrections(0, exact := near + 1e-4 * normal(300_000, 1), near)
+    assert sent.section.size < 0.5 * near.nbytes
+    with pytest.raises(PSError, match="corrects tensor 't0'"):
+        received(layout_of(near), [sent])
+    blobs.decode(layout_of(near), [sent.section], sent.joined(), [near], overwrites=True)
+    np.testing.assert_array_equal(near, exact)
