@@ -5,6 +5,7 @@ It needs `pip install keras-hub huggingface-hub safetensors 'keras<3.16'`, since
 """
 
 import contextlib
+import json
 import subprocess
 import sys
 import tempfile
@@ -40,7 +41,7 @@ def train(folder: Path) -> None:
     fit(model, x, y, batch_size=64, epochs=_EPOCHS, verbose=0, callbacks=[first])
     if is_chief():
         seconds = time.monotonic() - marks[0]
-        print(f"{seconds:.0f} s from the first step, accuracy {model.evaluate(*part('test'), 250, verbose=0)[1]:.3f}")
+        print(f"{seconds:.1f} s from the first step, accuracy {model.evaluate(*part('test'), 250, verbose=0)[1]:.3f}")
 
 
 def _measure(launcher: list[str], folder: str) -> None:
@@ -54,7 +55,9 @@ def _measure(launcher: list[str], folder: str) -> None:
                     peaks[process.pid] = max(peaks.get(process.pid, (role, 0)), (role, process.memory_info().rss))
             time.sleep(0.2)
         memory = ", ".join(f"{role} {size >> 20:,} MiB" for role, size in peaks.values() if size >> 27)
-        print(f"{top.stdout.read().decode().strip()}; peak memory: {memory}", flush=True)
+        summaries = (json.loads(path.read_text()) for path in Path(scratch).rglob("summary.json"))
+        job = "".join(f"; train_seconds {each['train_seconds']:.1f}, {each['throughput']}" for each in summaries)
+        print(f"{top.stdout.read().decode().strip()}; peak memory: {memory}{job}", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,11 +51,11 @@ class TrainingStep:
         """Has the step traced anew. A trace holds the constants that were derived from frozen weights."""
         self._compiled, self._by_workers = {}, {}
 
-    def build(self, batch: Any, workers: int) -> None:
-        """Builds whatever is unbuilt, and traces the step."""
+    def build(self, batch: Any, workers: int, *, sizes_vary: bool = False) -> None:
+        """Builds whatever is unbuilt, and traces the step: if the batches' `sizes_vary`, once for all of them."""
         offsets = np.zeros(len(self.optimizers), np.int32)
         unbuilt = [each for each in self.optimizers if isinstance(each, _SCHEDULE_FREE) and not each.built]
-        self.with_workers(workers).trace(offsets, batch)
+        self.with_workers(workers).trace(offsets, batch, sizes_vary)
         # On TensorFlow it starts its slots with an op of that trace, which may never run.
         for optimizer in (each for each in unbuilt if each.built):
             for slot, weight in zip(optimizer._momentums, optimizer._trainable_variables, strict=True):

@@ -26,7 +26,8 @@ class Spec(NamedTuple):
 
 class Step(NamedTuple):
     run: Callable[[Array, Any], Any]  # takes the optimizers' offsets and a batch; gives Keras's logs
-    trace: Callable[[Array, Any], object] = lambda *_: None  # builds what is unbuilt, and trains nothing
+    # It builds what is unbuilt, and trains nothing. It is also told whether batches differ in size.
+    trace: Callable[[Array, Any, bool], object] = lambda *_: None
     has_fixed_seeds: Callable[[], bool] = lambda: False
 
 

@@ -38,7 +38,7 @@ def training_step(model: Any, adjusted: Adjusted, signature: Sequence[Any] | Non
                 variable._value = value  # as Keras does; `assign` checks each, which outlasts a small model's step
         return jax.block_until_ready(logs)  # or the worker's speed would be that of queueing steps
 
-    return Step(run, build)
+    return Step(run, lambda offsets, batch, _: build(offsets, batch))
 
 
 def epoch_iterator(model: Any, **data: Any) -> Any:

@@ -63,8 +63,18 @@ def training_step(model: Any, adjusted: Adjusted, signature: Sequence[Spec] | No
     )
     return Step(
         functools.partial(_run, traced, {}),
-        lambda offsets, batch: traced.get_concrete_function(tf.constant(offsets.copy()), _as_tensors(batch)),
+        functools.partial(_trace, traced),
         lambda: any(g.seed is not None and b"seed2" in g.as_graph_def().SerializeToString() for g in graphs[-1:]),
+    )
+
+
+def _trace(traced: Any, offsets: Array, batch: Any, sizes_vary: bool) -> None:
+    def relaxed(part: Any) -> Any:
+        return tf.TensorSpec((None, *part.shape[1:]), part.dtype) if isinstance(part, EagerTensor) else part
+
+    tensors = _as_tensors(batch)
+    traced.get_concrete_function(
+        tf.constant(offsets.copy()), keras.tree.map_structure(relaxed, tensors) if sizes_vary else tensors
     )
 
 

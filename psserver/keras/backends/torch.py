@@ -37,7 +37,7 @@ def training_step(model: Any, adjusted: Adjusted, signature: Sequence[Any] | Non
         with adjusted(torch.tensor(offsets)):
             return model.train_function([batch])
 
-    return Step(run, build)
+    return Step(run, lambda offsets, batch, _: build(offsets, batch))
 
 
 def epoch_iterator(model: Any, **data: Any) -> Any:

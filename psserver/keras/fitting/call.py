@@ -45,7 +45,7 @@ class Call:
             arguments.refuse_sharing()
         parts = (*roles.all_layers(model), model._compile_loss, model._compile_metrics)
         self._peeks = keras.backend.backend() != "tensorflow" and not all(each is None or each.built for each in parts)
-        self._trainer = trainer = Trainer(model, given["x"], self._source.sample, workers, worker.job.momentum)
+        self._trainer = trainer = Trainer(model, given["x"], self._source, workers, worker.job.momentum)
         if not any(map(is_users, arguments.callbacks)):
             trainer.refresh(0, has_changes=False)  # now, while the other copies trace theirs
         self._changes = Changes(model, [given[name] for name in ("x", "y", "sample_weight")], arguments.callbacks)

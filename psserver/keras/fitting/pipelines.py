@@ -81,6 +81,17 @@ def is_constant(dataset: Any) -> bool:
     return is_in_memory and not any(node._functions() for node in _nodes(dataset))
 
 
+def has_short_batch(dataset: Any) -> bool:
+    """Says whether a pass is known to end in a batch that is shorter than those before, in every part."""
+    node, specs = dataset, tf.nest.flatten(dataset.element_spec)
+    while _kind(node) in ("Map", "Prefetch", "Options", "Cache", "Shuffle"):
+        node = node._input_dataset
+    if _kind(node) not in _BATCHING or not all(getattr(spec, "shape", ())[:1] == [None] for spec in specs):
+        return False
+    whole, rest = divmod(int(node._input_dataset.cardinality()), int(node._batch_size))
+    return whole > 0 and rest > 0 and not node._drop_remainder
+
+
 class Split(NamedTuple):
     head: Any  # gives what each batch is made from
     tail: Callable[[Any], Any] | None  # makes the batch

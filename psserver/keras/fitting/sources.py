@@ -37,6 +37,7 @@ class Source:
     sample: Any = None  # a batch to build the model with
     batches: int | None = None  # in a pass
     samples: int | None = None
+    has_short_batch = False  # that every epoch is known to reach, beside whole ones
     load: Callable[[Any], Any] | None = None  # from an index's batch to the data's
     threads = 1  # that read beside the step
     reads_ahead = False  # one batch, on another thread, though it has no `threads`
@@ -104,6 +105,7 @@ class _Arrays(Source):
             partial(backends.current().sliced, indices=_as_numpy(rows)), columns, none_is_leaf=False
         )
         self.sketch = sketch.of_columns(columns, adapter._num_samples)
+        self.has_short_batch = bool(adapter.partial_batch_size and self.batches > 1 and not options["steps_per_epoch"])
         self.sample = self.load(np.arange(min(self._size, adapter._num_samples))) if self.samples else None
 
     def stream(self, seed: int, *, is_alone: bool) -> Stream:
@@ -197,6 +199,7 @@ class _Pipeline(Source):
 
         super().__init__(model, data, options | {"shuffle": False})  # Keras ignores it for a stream, and warns
         self.batches = self._epochs(self._x).data_adapter.num_batches
+        self.has_short_batch = not options["steps_per_epoch"] and pipelines.has_short_batch(self._x)
         self._reseeded: Callable[..., Any] = pipelines.reseeded
         self._first: Stream | None = None
         self._seed: int | None = None

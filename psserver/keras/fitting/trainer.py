@@ -10,6 +10,7 @@ from keras.src.utils.python_utils import is_default
 from psserver.keras import optimizers, roles, variables
 from psserver.keras.fitting import graph, numbers, tallies
 from psserver.keras.fitting.feeds import batch_size_of
+from psserver.keras.fitting.sources import Source
 from psserver.keras.fitting.tallies import Tally
 from psserver.keras.optimizer_state import OptimizerState
 from psserver.keras.replica import KerasReplica
@@ -21,8 +22,9 @@ _TELLING_STEPS = 20  # after which a weight that has had no gradient is taken to
 
 
 class Trainer:
-    def __init__(self, model: Any, data: Any, sample: Any, workers: int, momentum: float | None) -> None:
-        """`sample` is a batch of `data`, and `momentum` is `--momentum`."""
+    def __init__(self, model: Any, data: Any, source: Source, workers: int, momentum: float | None) -> None:
+        """`source` reads `data`, and `momentum` is `--momentum`."""
+        sample, self._sizes_vary = source.sample, source.has_short_batch
         self.model, self._sample, self.workers, self._keeps_momentum = model, sample, workers, momentum is not None
         for optimizer in optimizers.leaves_of(model) if momentum is not None else ():
             optimizers.set_flag(optimizer, "momentum", momentum or 0.0)
@@ -30,7 +32,8 @@ class Trainer:
         self._function, step = model.train_function, self._step()
         layers = [layer for layer in roles.all_layers(model) if layer is not model or _has_own_build(model)]
         if keras.backend.backend() != "tensorflow" or not all(layer.built for layer in layers):
-            step.build(sample, workers)  # otherwise it waits for what the first callbacks do, as under `model.fit`
+            # Otherwise it waits for what the first callbacks do, as under `model.fit`.
+            step.build(sample, workers, sizes_vary=self._sizes_vary)
         reached = [owner for _, owner in graph.walk({"model": model, "data": data})]
         self.is_eager = keras.backend.backend() == "torch" or model.run_eagerly
         of_model = (owner for _, owner in graph.walk({"model": model}) if not isinstance(owner, keras.Metric))
@@ -68,7 +71,7 @@ class Trainer:
         elif has_changes and not replica.step.has_run:
             replica.step.forget()
         if not replica.step.has_run:
-            replica.step.build(self._sample, self.workers)
+            replica.step.build(self._sample, self.workers, sizes_vary=self._sizes_vary)
 
     def layout(self) -> Layout:
         """Gives momentum to the variables that the optimizers train. A teacher may be `trainable` and not be one."""

@@ -245,3 +245,16 @@ def test_another_copys_slots_do_not_replace_those_that_a_callback_has_set_meanwh
     fit(model := classifier(), X, Y, epochs=2, verbose=0, callbacks=[Resetting(), hooks], cluster=ps.spec)
     other.close()
     assert held[0] > 7
+
+
+@pytest.mark.parametrize("data", [lambda: (X, Y, 16), lambda: (dataset().batch(16).map(lambda x, y: (2 * x, y)),)])
+def test_short_last_batch_needs_no_trace_of_its_own(ps, data):
+    class Traced(keras.Sequential):
+        def train_step(self, batch):
+            sizes.append(batch[0].shape[0])
+            return super().train_step(batch)
+
+    model, sizes = Traced([keras.Input((6,)), layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    fit(model, *data(), verbose=0, cluster=ps.spec)
+    assert set(sizes) == {None}
