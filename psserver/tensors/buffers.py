@@ -4,6 +4,7 @@ A buffer returns here when the last array or memoryview of it dies, so nobody fr
 no reader can see it change. Any thread may allocate: single deque operations are atomic.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections import deque
@@ -46,14 +47,14 @@ def drop_unused() -> None:
 
 
 def _take(capacity: int) -> memoryview:
-    for _ in range(len(_free)):
-        try:
-            storage = _free.pop()
-        except IndexError:
-            break
-        if len(storage) == capacity:
-            return storage
-        _free.appendleft(storage)
+    others: list[memoryview] = []
+    with contextlib.suppress(IndexError):
+        while len(storage := _free.pop()) != capacity:
+            others.append(storage)
+        _free.extendleft(others)
+        return storage
+    _free.extendleft([each for each in others if len(each) > capacity])  # smaller ones would only add to the peak
+    others.clear()
     fresh = np.empty(capacity + _ALIGNMENT, np.uint8)
     start = -fresh.ctypes.data % _ALIGNMENT
     return fresh[start : start + capacity].data

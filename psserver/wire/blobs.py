@@ -13,7 +13,7 @@ from psserver.errors import PSError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
-from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, QUANTISED, TopK, corrections
+from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, LOW_BIT, QUANTISED, TopK, corrections
 from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
@@ -51,12 +51,20 @@ def encode(position: int, values: Array, codec: int, steps: int = 1, marks: Arra
     return Encoded(idl.Section(tensor=position, size=size, codec=codec, by_rows=by_rows), chunks)
 
 
+def encode_change(position: int, new: Array, old: Array, codec: int) -> Encoded:
+    """Encodes a difference in four or two bits, without making it whole first."""
+    LOW_BIT[codec].write(new.ravel(), writer := SectionWriter(), old.ravel())
+    return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec))
+
+
 def encode_corrections(position: int, exact: Array, near: Array) -> Encoded:
     corrections.write(exact.ravel(), near.ravel(), writer := SectionWriter())
-    chunks = writer.seal()
-    return Encoded(
-        idl.Section(tensor=position, size=sum(map(len, chunks)), codec=idl.Codec.LOSSLESS, corrects=True), chunks
-    )
+    return _sealed(writer, idl.Section(tensor=position, size=0, codec=idl.Codec.LOSSLESS, corrects=True))
+
+
+def _sealed(writer: SectionWriter, section: idl.Section) -> Encoded:
+    section.size = sum(map(len, chunks := writer.seal()))
+    return Encoded(section, chunks)
 
 
 def _is_change(section: idl.Section) -> bool:

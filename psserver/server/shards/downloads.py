@@ -144,20 +144,22 @@ class SharedView:
             self._trim(0)
         elif step > self._step:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
-            # From the pool, since each thread's allocator would keep one of its own.
-            scratch = buffers.allocate(max((view.nbytes for view in self.view.values()), default=0)).view(np.float32)
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    change = np.subtract(weights.arrays[position], view, out=scratch[: view.size].reshape(view.shape))
-                    marks = _unsettled(change, _rows_since(weights, position, self._step))
-                    rows = change if marks is None else change[marks]
-                    delta.append(blobs.encode(position, rows, codec, stride, marks))
+                    delta.append(self._change(weights, position, codec, stride))
                     # The very code that clients run, so their views equal this one bit for bit.
                     blobs.read_into(view, delta[-1].section, delta[-1].joined())
             self._log.append((self._step, delta))
             self._count(delta, 1)
             self._trim(sum(view.nbytes for view in self.view.values()) // (4 if codec in LOW_BIT else 2))
         self._step = step
+
+    def _change(self, weights: PublishedWeights, position: int, codec: int, stride: int) -> Encoded:
+        new, view, rows = weights.arrays[position], self.view[position], _rows_since(weights, position, self._step)
+        if rows is None and codec in LOW_BIT:
+            return blobs.encode_change(position, new, view, codec)
+        marks = _unsettled(change := new - view, rows)
+        return blobs.encode(position, change if marks is None else change[marks], codec, stride, marks)
 
     def _trim(self, size: int) -> None:
         while self._log and (self._logged_bytes >= size or self._logged_sections > limits.TENSORS):

@@ -45,12 +45,14 @@ class LowBit:
         self._levels = (codes - self._middle + 0.5).astype(np.float32)
 
     @np.errstate(over="ignore", under="ignore")
-    def write(self, values: Array, out: SectionWriter) -> None:
+    def write(self, values: Array, out: SectionWriter, base: Array | None = None) -> None:
+        """With a `base`, it writes the difference from that."""
         halves = np.empty(math.ceil(len(values) / RUN), np.uint16)
         codes = np.empty((len(halves), RUN * self._bits // 8), np.uint8)
         for first in range(0, len(halves), _RUNS_AT_A_TIME):
             rows = slice(first, first + _RUNS_AT_A_TIME)
             block = values[first * RUN : rows.stop * RUN]
+            block = block if base is None else block - base[first * RUN : rows.stop * RUN]
             padding = -len(block) % RUN
             runs = (np.concatenate([block, np.zeros(padding, np.float32)]) if padding else block).reshape(-1, RUN)
             squares = np.einsum("ij,ij->i", runs, runs)
