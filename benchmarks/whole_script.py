@@ -139,8 +139,12 @@ def measure(name: str) -> str:
     if name == "calls":
         plain, shared = (_run(workers, name)["seconds"] for workers in (0, 2))
         return f"{shared / plain:.1f} times model.fit's {1e3 * plain:.0f} ms"
-    plain, shared, tiny = _run(0, name, 2048), _run(2, name, 2048), _run(2, name, 8)
-    ps, chief = (shared["ps"] - tiny["ps"]) / plain["bytes"], (shared["peak"] - plain["peak"]) / plain["bytes"]
+    # The peaks of TensorFlow's allocator differ by a model size from run to run.
+    plain, shared = ([_run(workers, name, 2048) for _ in range(3)] for workers in (0, 2))
+    size, tiny = plain[0]["bytes"], _run(2, name, 8)["ps"]
+    alone = statistics.median(run["peak"] for run in plain)
+    ps, chief = (statistics.median(run[key] for run in shared) for key in ("ps", "peak"))
+    ps, chief = (ps - tiny) / size, (chief - alone) / size
     return f"in model sizes, the ps {ps:.1f} above one with a tiny model, and the chief {chief:.1f} above model.fit"
 
 

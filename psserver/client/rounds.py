@@ -116,6 +116,7 @@ class RoundDriver:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
         if exactly:
             self._residuals = {}  # it will train no more
+            buffers.drop_unused()
         return list((self._session.download_exactly() if exactly else self._session.download()).values())
 
     def _lossy(self) -> list[int]:

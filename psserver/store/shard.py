@@ -136,7 +136,9 @@ class Shard:
         self.counts = list(counts) or [0] * len(layout)
         self._optimizer, self._run = optimizer, run
         rest = (array.reshape(-1) for array in state[len(layout) :])
-        self._velocity = {p: next(rest, np.zeros(state[p].size, state[p].dtype)) for p in layout.trainable * rounds}
+        self._velocity = dict(zip(layout.trainable * rounds, rest, strict=False))
+        for position in (layout.trainable * rounds)[len(self._velocity) :]:
+            self._velocity[position] = np.zeros(state[position].size, state[position].dtype)
         self._slots: list[list[Array]] = [[] for _ in layout]
         for position in layout.trainable:
             self._slots[position] = list(itertools.islice(rest, RULES[optimizer.name].slots))

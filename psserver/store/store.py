@@ -193,6 +193,6 @@ class Store:
         velocity, slots = checkpoint.arrays[len(layout) : end], checkpoint.arrays[end:]
         if not self.coordinator.rules.has_velocity:  # the job may have changed its mode
             velocity = []
-        elif not velocity:
+        elif slots and not velocity:
             velocity = [np.zeros_like(weights[position]) for position in layout.trainable]
         self.initialize(layout, [*weights, *velocity, *slots], checkpoint.state["counts"])
