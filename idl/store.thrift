@@ -264,6 +264,13 @@ struct Timing {
   5: required double p99,
 }
 
+// What a worker's steps have taken of its machine's CPU.
+struct Processor {
+  1: required string machine,
+  2: required i32 cores,
+  3: required double seconds,
+}
+
 // A callback that a script has been in since its last heartbeat or longer.
 struct Callback {
   1: required string name,
@@ -281,6 +288,7 @@ struct Report {
   6: i64 planned_uploads = 0,    // by a script that knows, so that its copies can end together
   7: optional string vocabularies,   // of a script's model, as a digest; copies must agree
   8: optional Callback callback,
+  9: optional Processor processor,
 }
 
 // For the timeline: what a worker's stopwatch has timed since the last call.

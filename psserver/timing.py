@@ -5,6 +5,8 @@
 """
 
 import math
+import os
+import socket
 import threading
 import time
 from collections import Counter, deque
@@ -41,6 +43,7 @@ class Stopwatch:
         """A ps has no step of its own, so nothing there counts as hidden."""
         self._clock = clock
         self._has_step = has_step
+        self.cpu_seconds = 0.0  # of all threads, while a step computes
         self._lock = threading.Lock()
         self._unsorted: deque[tuple[str, float, float]] = deque()
         self._phases = {name: _Phase() for name in PHASES}
@@ -102,6 +105,10 @@ class Stopwatch:
             self._waited = (waited + seconds, None)
             self.record("wait", seconds)
 
+    def report(self) -> idl.Report:
+        processor = idl.Processor(machine=socket.gethostname(), cores=os.cpu_count() or 1, seconds=self.cpu_seconds)
+        return idl.Report(stopwatch=self.timings(), processor=processor)
+
     def timings(self) -> dict[str, idl.Timing]:
         self._sort()
         with self._lock:
@@ -120,16 +127,18 @@ class Stopwatch:
 class _Measurement:
     """A class, since a generator would double the cost on the path of every call."""
 
-    __slots__ = ("_mark", "_phase", "_stopwatch")
+    __slots__ = ("_cpu", "_mark", "_phase", "_stopwatch")
 
     def __init__(self, stopwatch: Stopwatch, phase: str) -> None:
         self._stopwatch, self._phase = stopwatch, phase
 
     def __enter__(self) -> None:
-        self._mark = self._stopwatch.start()
+        self._mark, self._cpu = self._stopwatch.start(), time.process_time() if self._phase == "compute" else None
 
     def __exit__(self, *_: object) -> None:
         self._stopwatch.stop(self._phase, self._mark)
+        if self._cpu is not None:
+            self._stopwatch.cpu_seconds += time.process_time() - self._cpu
 
 
 def format_timings(title: str, timings: dict[str, idl.Timing]) -> str:

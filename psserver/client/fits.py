@@ -63,7 +63,7 @@ class ScriptWorker:
             return Description.from_json(channel.call("describe").job).identity
 
     def _report(self) -> idl.Report:
-        return idl.Report(stopwatch=self.session.stopwatch.timings())
+        return self.session.stopwatch.report()
 
     def close(self) -> None:
         self._open.close()

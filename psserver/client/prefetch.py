@@ -60,13 +60,10 @@ class Prefetcher:
             del fetch  # it holds a snapshot
 
     def report(self) -> idl.Report:
-        return idl.Report(
-            stopwatch=self._session.stopwatch.timings(),
-            prefetch_hits=self._hits,
-            prefetch_misses=self._misses,
-            pushes=self._pushes,
-            wasted_bytes=self._wasted_bytes,
-        )
+        report = self._session.stopwatch.report()
+        report.prefetch_hits, report.prefetch_misses = self._hits, self._misses
+        report.pushes, report.wasted_bytes = self._pushes, self._wasted_bytes
+        return report
 
     def part(self, wanted: Wanted) -> Snapshot:
         """Downloads rows that depend on a step's batch, and so cannot be pushed. It overlaps an upload in flight."""

@@ -12,6 +12,7 @@ from psserver.phases import step_parts
 
 _NO_FASTER = 1.05  # a smaller ratio would read as 1.0
 _WORTH_NAMING = 0.005
+_BUSY = 0.6  # of a machine's cores, from which its workers slow each other
 _LOSSES = {
     "slower_workers": "to slower workers' steps",
     "network": "to transfers",
@@ -48,7 +49,19 @@ def measure(status: idl.Status) -> dict[str, Any] | None:
         "fastest_samples_per_second": rates[fastest],
         "ratio": rate / rates[fastest],
         "time_lost": {name: scale * each for name, each in lost.items()},
+        "shared_cpu": _shared_cpu(status, fastest),
     }
+
+
+def _shared_cpu(status: idl.Status, fastest: str) -> dict[str, Any] | None:
+    """Describes the fastest worker's machine, if several workers have kept that busy."""
+    used = [(each.name, own) for each in status.workers if (own := each.report and each.report.processor)]
+    if (host := dict(used).get(fastest)) is None:
+        return None
+    beside = [(name, own.seconds) for name, own in used if own.machine == host.machine]
+    is_busy = sum(seconds for _, seconds in beside) > _BUSY * host.cores * status.train_seconds
+    workers = len(dict(beside))
+    return {"machine": host.machine, "cores": host.cores, "workers": workers} if is_busy and workers > 1 else None
 
 
 def was_no_faster(measured: Mapping[str, Any] | None) -> bool:
@@ -63,6 +76,11 @@ def lines(measured: Mapping[str, Any] | None) -> list[str]:
     verdict = f"the cluster gave {measured['ratio']:.1f} times the samples a second of its fastest worker alone"
     if was_no_faster(measured):
         verdict = "the cluster was no faster than its fastest worker alone"
+    elif shared := measured.get("shared_cpu"):
+        verdict = (
+            f"{shared['workers']} workers kept the {shared['cores']} cores of {shared['machine']} busy and slowed "
+            "each other, so one alone may be as fast there"
+        )
     shares = Counter(measured["time_lost"]).most_common()
     losses = ", ".join(f"{share:.0%} {_LOSSES[name]}" for name, share in shares if share > _WORTH_NAMING)
     return [f"{verdict}: {against}", *[f"time that the {measured['workers']} workers lost: {losses}"] * bool(losses)]

@@ -55,6 +55,9 @@ class SessionRecord:
             if (callback := report.callback) is not None:
                 callback.name, callback.stack = printable(callback.name[:200]), printable(callback.stack[:1000])
                 report.callback = callback if 0 <= callback.seconds < 1e9 else None
+            if (processor := report.processor) is not None:
+                processor.machine = printable(processor.machine[:200])
+                report.processor = processor if 0 <= processor.seconds < 1e12 and processor.cores > 0 else None
             self.status.report = report
             if last:  # from now on, the step that matters is the mean of the whole run
                 self.readings.clear()

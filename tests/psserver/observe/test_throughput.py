@@ -36,3 +36,12 @@ def test_cluster_that_was_no_faster_says_so_first():
         "the cluster was no faster than its fastest worker alone: 600 samples/s against the 1,000 of a's own steps",
         "time that the 2 workers lost: 70% to transfers",
     ]
+
+
+@pytest.mark.parametrize(("machines", "seconds", "shares"), [("aa", 9, True), ("aa", 2, False), ("ab", 19, False)])
+def test_no_ratio_is_claimed_for_workers_that_slow_each_other_on_one_cpu(machines, seconds, shares):
+    workers = [worker(name, 3000, compute=9) for name in "xy"]
+    for each, machine in zip(workers, machines, strict=True):
+        each.report.processor = idl.Processor(machine=machine, cores=2, seconds=seconds)
+    start = "2 workers kept the 2 cores of a busy" if shares else "the cluster gave 1.8 times"
+    assert throughput.lines(measured(*workers))[0].startswith(start)
