@@ -15,14 +15,9 @@ SMALLEST = 1024  # bytes that are worth an excerpt
 
 
 def members(archive: Array) -> dict[str, range]:
-    """Finds where the files lie that a zip archive stores uncompressed."""
+    """Finds where the files lie of a zip archive that compresses none."""
     with zipfile.ZipFile(spill.Reader(archive)) as opened:
-        stored = [each for each in opened.infolist() if each.compress_type == zipfile.ZIP_STORED]
-    # A member's header has 30 bytes, which end with the lengths of the two fields between it and the data.
-    starts = (
-        each.header_offset + 30 + sum(struct.unpack_from("<26xHH", archive.data, each.header_offset)) for each in stored
-    )
-    return {each.filename: range(start, start + each.file_size) for each, start in zip(stored, starts, strict=True)}
+        return {each.filename: spill.zip_member(archive, each) for each in opened.infolist()}
 
 
 def _in_npz(data: Array) -> Iterator[range]:

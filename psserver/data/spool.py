@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from psserver.errors import InputError, first_line
 from psserver.limits import MIB
 from psserver.tensors.buffers import bytes_of
 from psserver.tensors.layout import Array
+from psserver.tensors.spill import Spill
 
 IN_MEMORY_BYTES = 64 * MIB
 BLOCK_BYTES = 4 * MIB
@@ -21,29 +22,22 @@ class Spool:
     """Collects blocks of one dtype and row shape into one array, which is memory-mapped if it is large."""
 
     def __init__(self) -> None:
-        self._blocks: list[Array] = []
-        self._file: IO[bytes] | None = None
-        self._held = self.rows = 0
+        self._bytes, self.rows = Spill(IN_MEMORY_BYTES, may_hold_all=False), 0
+        self._first: Array | None = None
 
     def append(self, block: Array) -> None:
-        self._blocks.append(block)
-        self.rows, self._held = self.rows + len(block), self._held + block.nbytes
-        if self._held > IN_MEMORY_BYTES and len(self._blocks) > 1:  # one alone may be mapped already
-            try:
-                # It has no name, so it is gone when the process is, however that ends.
-                self._file = self._file or tempfile.TemporaryFile(prefix="psserver-")  # noqa: SIM115
-                self._file.writelines(map(bytes_of, self._blocks))
-                self._file.flush()
-            except OSError as error:
-                raise InputError(f"cannot write to {tempfile.gettempdir()}: {first_line(error)}; set TMPDIR") from None
-            self._blocks = [block[:0].copy()]
+        first, self.rows = self._first, self.rows + len(block)
+        self._first = block if first is None else block[:0].copy()  # one alone may be mapped already
+        try:
+            self._bytes.writelines(() if first is None else map(bytes_of, (first, block)))
+        except OSError as error:
+            raise InputError(f"cannot write to {tempfile.gettempdir()}: {first_line(error)}; set TMPDIR") from None
 
     def array(self) -> Array:
-        first = self._blocks[0]
-        if self._file is None:
-            return first if len(self._blocks) == 1 else np.concatenate(self._blocks)
-        with self._file:
-            return np.asarray(np.memmap(self._file, first.dtype, "r+", shape=(self.rows, *first.shape[1:])))
+        if len(first := cast(Array, self._first)) == self.rows:
+            return first
+        # Not a view of the bytes, which SciPy would take for a small part of an array, and copy.
+        return np.frombuffer(self._bytes.take().data, first.dtype).reshape(self.rows, *first.shape[1:])
 
 
 class LazyRows:

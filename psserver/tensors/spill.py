@@ -4,7 +4,9 @@ import contextlib
 import io
 import mmap
 import os
+import struct
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -17,9 +19,11 @@ from psserver.tensors.layout import Array
 
 
 class Spill(io.RawIOBase):
-    """A stream to write them to. They stay in memory if the temporary folder has no room."""
+    """A stream to write them to."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_held: int = PIECE_BYTES, *, may_hold_all: bool = True) -> None:
+        """If the temporary folder has no room, it either `may_hold_all` in memory or raises OSError."""
+        self._most_held, self._may_hold_all = most_held, may_hold_all
         self.held = bytearray()  # all of them, or none
         self._file: IO[bytes] | None = None
         self._size, self._has_room = 0, True
@@ -28,8 +32,8 @@ class Spill(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        data = memoryview(data).cast("B")
-        if self._has_room and self._size + len(data) > PIECE_BYTES:
+        data = memoryview(data)
+        if self._has_room and self._size + len(data) > self._most_held:
             self._has_room = self._append(data)
         else:
             self.held += data
@@ -38,11 +42,14 @@ class Spill(io.RawIOBase):
 
     def _append(self, data: memoryview) -> bool:
         try:
+            # It has no name, so it is gone when the process is, however that ends.
             self._file = self._file or tempfile.TemporaryFile(prefix="psserver-")  # noqa: SIM115
             self._file.writelines((self.held, data))
             self._file.flush()
             self.held.clear()
         except OSError:
+            if not self._may_hold_all:
+                raise
             if self._file is not None and self._size and not self.held:
                 self.held += mmap.mmap(self._file.fileno(), self._size, prot=mmap.PROT_READ)
             self.held += data
@@ -83,8 +90,15 @@ class Reader(io.RawIOBase):
         return len(part)
 
 
+def zip_member(archive: Array, entry: zipfile.ZipInfo) -> range:
+    """Finds where a member that is stored uncompressed lies in an archive's bytes."""
+    # Its header has 30 bytes, which end with the lengths of the two fields between it and the data.
+    start = entry.header_offset + 30 + sum(struct.unpack_from("<26xHH", archive.data, entry.header_offset))
+    return range(start, start + entry.file_size)
+
+
 def mapped(file: IO[bytes]) -> Array:
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+    return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
 
 def release(data: Any) -> None:

@@ -202,7 +202,7 @@ class Tensors:
         }
         with tempfile.TemporaryDirectory(prefix="psserver-") as folder:
             safetensors.torch.save_file(own, path := Path(folder, "model"), {"format": "pt"})
-            with path.open("rb") as file:
+            with path.open("r+b") as file:
                 data = spill.mapped(file)
         first = 8 + int.from_bytes(data[:8], "little")  # after the header's length, and the header
         ends = (each["data_offsets"] for each in json.loads(bytes(data[8:first])).values() if "data_offsets" in each)

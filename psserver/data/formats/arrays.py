@@ -13,10 +13,10 @@ from psserver.data import spool
 from psserver.data.files import File, check_unpacked, reading
 from psserver.data.samples import Samples
 from psserver.errors import InputError, first_line
+from psserver.tensors import spill
 from psserver.tensors.layout import Array
 
 _X, _Y = ("x", "images", "features", "data", "arr_0"), ("y", "labels", "targets", "target", "arr_1")
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: it ends with the lengths of two fields before the data
 
 
 def recognises(file: File, head: bytes) -> bool:
@@ -36,8 +36,8 @@ def _npy(data: Array) -> Array:
 def _member(file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
     if entry.compress_type != zipfile.ZIP_STORED:
         return _npy(spool.collect(spool.byte_blocks(archive.open(entry))))
-    rest = file.whole()[entry.header_offset :]
-    data = rest[_LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(rest.data)) :][: entry.file_size]
+    place = spill.zip_member(whole := file.whole(), entry)
+    data = whole[place.start : place.stop]
     if zlib.crc32(data.data) != entry.CRC:
         raise ValueError(f"{entry.filename} does not match its checksum")
     return _npy(data)
