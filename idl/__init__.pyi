@@ -249,6 +249,12 @@ class Timing:
     p99: float
 
 @dataclass(kw_only=True)
+class Processor:
+    machine: str
+    cores: int
+    seconds: float
+
+@dataclass(kw_only=True)
 class Callback:
     name: str
     seconds: float
@@ -264,6 +270,7 @@ class Report:
     planned_uploads: int = ...
     vocabularies: str | None = ...
     callback: Callback | None = ...
+    processor: Processor | None = ...
 
 @dataclass(kw_only=True)
 class Spans:

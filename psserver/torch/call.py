@@ -4,7 +4,6 @@ Every copy runs the code between two epochs, on the same merged model. The chief
 epoch with its weights and settings, and with the loop's state for a copy that has missed an epoch.
 """
 
-import itertools
 import json
 import logging
 import math
@@ -12,38 +11,27 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import idl
-from psserver.client import randomness, signature, sketch
+from psserver.client import randomness, signature
 from psserver.client.epochs import DIVERGED, EpochDriver
 from psserver.client.fits import ScriptWorker
 from psserver.client.randomness import Generators
 from psserver.client.signature import Verdict
 from psserver.errors import Diverged, InputError, PSError
 from psserver.store.attachments import OPTIMIZER
-from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout
-from psserver.torch import loaders, schedules
-from psserver.torch.loaders import END
+from psserver.torch import loaders
+from psserver.torch.identity import Identity
 from psserver.torch.replica import TorchReplica
 from psserver.torch.spans import Span
+from psserver.torch.state import Adapter, LoopState
+from psserver.torch.steps import Step, Steps
 from psserver.torch.totals import Totals
-from psserver.torch.values import Decoder, Encoder, attributes_of, is_number, put_attributes
+from psserver.torch.values import Decoder, Encoder, is_number
 
 log = logging.getLogger(__name__)
-
-
-class Adapter(Protocol):
-    def state(self) -> dict[str, Any]:
-        """Gives what the loop has come to know, beside its model, optimizers and schedulers."""
-
-    def restore(self, state: Mapping[str, Any]) -> None: ...
-
-
-class Step(NamedTuple):
-    position: int  # among the span's updates
-    batches: list[Any]
 
 
 class Call:
@@ -51,25 +39,20 @@ class Call:
         self, worker: ScriptWorker, replica: TorchReplica, adapter: Adapter, epochs: range, data: Sequence[Any]
     ) -> None:
         """`data` has the loaders and sets by which an edit of the script is told."""
-        self.worker, self.replica, self._adapter, self._epochs = worker, replica, adapter, epochs
+        self.worker, self.replica, self._epochs = worker, replica, epochs
         self._scores: dict[str, float] = {}
         self.has_ended = False
         self.epoch = epochs.start - 1  # that the loop is in
         self.notes: list[dict[str, Any]] = []  # that the copies have left as they broke off the epoch, earliest first
-        self._sketches: dict[int, tuple[Any, list[sketch.Sketch]]] = {}
-        self._signature = self._make_signature(data)
-        self._modules = dict(replica.model.named_modules())
-        self._first_attributes = {name: repr(attributes_of(each)) for name, each in self._modules.items()}
+        self._identity, self._loop = Identity(replica, epochs, data), LoopState(replica, adapter)
+        self._steps, self._signature = Steps(worker, replica), self._identity.signature
         self._state: dict[str, Any] = {"seed": randomness.seed_from_states()}  # the chief's, as the epoch opened
         self._due: int | None = None  # the epoch that this copy, as the chief, is to open
         self._at_yield: tuple[Any, dict[str, Array]] = None, {}
-        self._generators: Any = None  # as the loop's state was taken
-        self._is_begun = self._is_compared = self._is_trained = self._is_shared = self._has_steps = False
+        self._is_begun = self._is_compared = self._is_trained = self._is_shared = False
         self._driver: EpochDriver | None = None
         self._layout, self._merged = replica.layout(), list[Array]()
         self._reader: tuple[object, loaders.Reader] | None = None
-        self._totals, self._samples, self._position, self._first_steps = Totals(dict), 0, 0, list[int]()
-        self._note: dict[str, Any] | None = None
         self._config = idl.FitConfig(
             script=Path(sys.argv[0]).name or "script",
             optimizer=", ".join(sorted({type(each).__name__ for each in replica.optimizers.all})),
@@ -78,32 +61,6 @@ class Call:
             batches=0,
             batch_size=1,
         )
-
-    def _make_signature(self, data: Sequence[Any]) -> dict[str, str]:
-        replica = self.replica
-        digests = list(map(buffers.digest, replica.read()))
-        rates = [
-            {k: v for k, v in each.items() if k not in ("fused", "foreach")} for each in replica.optimizers.settings()
-        ]
-        parts = {
-            "model": [tensor.describe() for tensor in replica.layout()],
-            "shapes": replica.shapes,
-            "optimizer": [type(each).__name__ for each in (*replica.optimizers.all, *replica.schedules.all)],
-            "settings": [
-                [sorted(each.items()) for each in rates] if not any(o.state for o in replica.optimizers.all) else ()
-            ],
-            "epochs": (self._epochs.start, self._epochs.stop),
-            "backend": "PyTorch",
-            "first weights": digests,
-        }
-        return signature.made_of(parts, {"data": [part for each in data for part in self._sketch(each)]})
-
-    def _sketch(self, loader: Any) -> list[sketch.Sketch]:
-        """Sketches a data set as it first was, which is how a copy that starts again has it."""
-        data = getattr(loader, "dataset", loader) if hasattr(loader, "batch_sampler") else loader
-        if id(data) not in self._sketches:
-            self._sketches = dict(list(self._sketches.items())[-7:]) | {id(data): (data, loaders.sketch_of(data))}
-        return self._sketches[id(data)][1]
 
     # Between epochs
 
@@ -115,7 +72,7 @@ class Call:
             if self._due is not None:
                 if self._due >= self._epochs.stop:
                     return
-                self.epoch, self._at_yield = self._due, self._encode_loop()
+                self.epoch, self._at_yield = self._due, self._loop.encode()
             elif (status := worker.status()).is_chief and (status.phase == idl.Phase.NEW or not status.is_checked):
                 self._settle_job(status)
                 continue
@@ -161,35 +118,11 @@ class Call:
         self._state, self._is_begun = json.loads(bytes(status.state or b"")), True
         self._is_shared = self._state["is_shared"] or self.worker.is_shared
         self._use(Layout.of(status.layout or ()))
-        if epoch != self.epoch + 1 or not self._has_steps:
-            self._restore_loop(self._decoder(self.worker.attachment).decode(self._state["loop"]))
+        if epoch != self.epoch + 1 or not self._steps.has_trained:
+            self._loop.restore(self._loop.decode(self._state["loop"], self.worker.attachment))
         Generators().restore(Decoder().decode(self._state["generators"]))  # the loop may make its data anew
         self.epoch = epoch
         return True
-
-    def _decoder(self, fetch: Any = lambda _: None) -> Decoder:
-        decoder = Decoder(fetch)
-        decoder.device = self.replica.device
-        return decoder
-
-    def _encode_loop(self) -> tuple[Any, dict[str, Array]]:
-        attributes = {name: attributes_of(each) for name, each in self._modules.items()}
-        loop = {
-            "adapter": self._adapter.state(),
-            "modules": {name: own for name, own in attributes.items() if repr(own) != self._first_attributes[name]},
-            "schedulers": list(map(schedules.state_of, self.replica.schedules.all)),
-            "settings": self.replica.optimizers.settings(),
-        }
-        self._generators = Encoder().encode(Generators().states())
-        return (encoder := Encoder(attaches=True)).whole(loop), encoder.attachments
-
-    def _restore_loop(self, loop: Mapping[str, Any]) -> None:
-        self._adapter.restore(loop["adapter"])
-        for name, attributes in loop["modules"].items():
-            put_attributes(self._modules[name], attributes)
-        for scheduler, state in zip(self.replica.schedules.all, loop["schedulers"], strict=True):
-            schedules.restore(scheduler, state)
-        self.replica.optimizers.take_settings(loop["settings"])
 
     def _use(self, layout: Layout) -> EpochDriver:
         if self._driver is None or layout.difference(self._layout):
@@ -197,8 +130,8 @@ class Call:
                 raise InputError(f"the job in {self.worker.job.out} has weights of other shapes; use --restart")
             self.replica.follow(layout)
             self.worker.session.expect(layout)
-            self._driver, self._layout = EpochDriver(self.worker, self.replica, self), layout
-            self._driver.is_new = not self._has_steps and self._due is None
+            self._driver, self._layout = EpochDriver(self.worker, self.replica, self._steps), layout
+            self._driver.is_new = not self._steps.has_trained and self._due is None
         return self._driver
 
     # The chief
@@ -259,7 +192,7 @@ class Call:
             self.worker.attend(self.epoch, idl.Attending.LEAVE)
         while self._due is None:
             if self._is_over(status := self.worker.status()):
-                if status.is_chief and not self._has_steps:
+                if status.is_chief and not self._steps.has_trained:
                     log.warning("call %d has been trained already; taking its result", self.worker.call.index + 1)
                 self._take_result()
                 return
@@ -271,15 +204,15 @@ class Call:
                         "this copy has left the loop, and the chief needs its data for another epoch; "
                         "with own_data=True, stop by a score that all copies have, or only `if job.is_chief`"
                     )
-                if self.notes and self._note is not None and status.epoch > self.epoch:
+                if self.notes and self._steps.note is not None and status.epoch > self.epoch:
                     raise InputError(
                         "this copy has left the loop in mid-epoch, and the chief has gone on; "
                         "test the count with >=, and again after the loop over the batches"
                     )
                 time.sleep(0.1)
-        loop, attachments = self._encode_loop()
+        loop, attachments = self._loop.encode()
         self._state = {"loop": loop, "epoch": self._due - 1, "cause": cause, "seed": self._state["seed"]}
-        self._state["generators"] = self._generators
+        self._state["generators"] = self._loop.generators
         if self._decide(attachments, None, cause).phase != idl.Phase.OVER:
             raise self.out_of_step()
 
@@ -289,12 +222,12 @@ class Call:
         replica.touch()
         data, weights = worker.result(replica.read())
         has_own = self._state.get("own_data") and self.epoch == json.loads(data)["epoch"]  # scores of its own data
-        self._state, decoder = json.loads(data), self._decoder(worker.result_attachment)
+        self._state = json.loads(data)
         replica.write(weights)
-        loop = decoder.decode(self._state["loop"])
-        self._restore_loop(loop | {"adapter": {}} if has_own else loop)
-        Generators().restore(decoder.decode(self._state["generators"]))
-        if not self._has_steps and (slots := worker.result_attachment(OPTIMIZER)) is not None and len(slots):
+        loop = self._loop.decode(self._state["loop"], worker.result_attachment)
+        self._loop.restore(loop | {"adapter": {}} if has_own else loop)
+        Generators().restore(self._loop.decode(self._state["generators"]))
+        if not self._steps.has_trained and (slots := worker.result_attachment(OPTIMIZER)) is not None and len(slots):
             replica.load_slots(slots)
         return dict(self._state)
 
@@ -307,7 +240,8 @@ class Call:
                 "job.batches gives one epoch's training batches, once in each of job.epochs; "
                 "chain several loaders into one, and read validation data without it"
             )
-        self._is_trained, self._totals, self._note, self.notes = True, totals, None, []
+        self._is_trained, self.notes = True, []
+        self._steps.begin_epoch(totals)
         worker, replica, stop = self.worker, self.replica, self._stop_of(span)
         count = 0 if stop is None else math.ceil((stop - span.first) / span.group)
         if self._due is not None:
@@ -317,16 +251,17 @@ class Call:
                 raise InputError("the copies differ in own_data; every copy needs the same")
             if not span.own_data:
                 ours, theirs = (
-                    {"training data": json.dumps(each)} for each in (self._sketch(span.loader), self._state["data"])
+                    {"training data": json.dumps(each)}
+                    for each in (self._identity.sketch(span.loader), self._state["data"])
                 )
                 signature.check_copy(ours, theirs, worker.call.index)
-            replica.optimizers.take_settings(self._decoder().decode(self._state["settings"]))
+            replica.optimizers.take_settings(self._loop.decode(self._state["settings"]))
         driver = self._use(self._layout)
-        driver.own = worker.own_data(count, self._sketch(span.loader)) if span.own_data else None
+        driver.own = worker.own_data(count, self._identity.sketch(span.loader)) if span.own_data else None
         reader, records = self._reader_for(span, driver), None
         with replica.epoch():
             while records is None:
-                yield from self._train(driver, reader, span, stop)
+                yield from self._steps.train(driver, self.epoch, reader, span, stop)
                 if (is_last := self.epoch + 1 == self._epochs.stop) and worker.is_chief:
                     worker.send_slots_ahead(replica.slots())
                 self._merged = driver.merged_weights(exactly=is_last)
@@ -337,7 +272,7 @@ class Call:
 
     def break_off(self, note: dict[str, Any]) -> None:
         """Has the present step be this copy's last, and the epoch end with those that the others have begun."""
-        self._note = note | {"at": self._position}
+        self._steps.break_off(note)
 
     def take_scores(self, scores: Mapping[str, Any]) -> None:
         """Has the page show scores on validation data."""
@@ -367,12 +302,12 @@ class Call:
             "seed": self._state["seed"],
             "epoch": self.epoch,
             "loop": loop,
-            "generators": self._generators,
+            "generators": self._loop.generators,
             "settings": Encoder().encode(self.replica.optimizers.settings()),
             "order": self._state.get("order")
             if span.first and "order" in self._state
             else Encoder().encode(generators.states()),
-            "data": [] if span.own_data else self._sketch(span.loader),
+            "data": [] if span.own_data else self._identity.sketch(span.loader),
             "own_data": span.own_data,
             "is_shared": self._is_shared,
         }
@@ -399,45 +334,6 @@ class Call:
             self._reader[1].close()
         self._reader = None
 
-    def _train(self, driver: EpochDriver, reader: loaders.Reader, span: Span, stop: int | None) -> Iterator[Step]:
-        stopwatch, replica, is_cut = self.worker.session.stopwatch, self.replica, False
-
-        def batches_at(position: int) -> range:
-            first = span.first + position * span.group
-            return range(first, min(first + span.group, math.inf if stop is None else stop))  # type: ignore[arg-type]
-
-        for position, _, progress, workers in driver.of_epoch(self.epoch):
-            batches = []
-            with stopwatch.measure("data"):
-                for index in batches_at(position) if self._note is None else ():
-                    held = (each for at in itertools.chain([position], driver.upcoming()) for each in batches_at(at))
-                    if (batch := reader.at(index, (each for each in held if each > index))) is not END:
-                        batches.append(batch)
-            if batches:
-                self._position = position if driver.own is None else progress
-                replica.before_batch(progress, workers)
-                with stopwatch.measure("compute"):
-                    yield Step(self._position, batches)
-                replica.after_batch()
-                self._totals.after_batch(self._position)
-                self._samples += sum(map(_size_of, batches))
-                driver.is_timed, self._has_steps = self._has_steps, True  # the first may have compiled
-            else:  # its position is committed all the same, as the lease is whole
-                driver.is_timed = False
-            if not (is_cut or (batches and self._note is None)):
-                self.worker.cut(self.epoch)
-                is_cut = True
-
-    def begin_stretch(self) -> None:
-        self._totals.begin_stretch()
-        self._samples, self._first_steps = 0, list(self.replica.schedules.steps)
-
-    def take_tally(self) -> tuple[int, bytes]:
-        steps = [now - first for now, first in zip(self.replica.schedules.steps, self._first_steps, strict=True)]
-        record = Encoder().encode({"totals": self._totals.record(), "steps": steps, "note": self._note})
-        samples, self._samples = self._samples, 0
-        return samples, json.dumps(record).encode()
-
     def _merge(self, driver: EpochDriver, tallies: list[bytes]) -> None:
         """Leaves the model, the schedulers and the loop's totals as one machine's epoch would have."""
         if any(each.startswith(DIVERGED) for each in tallies):
@@ -447,16 +343,9 @@ class Call:
         if driver.is_new:
             driver.slots.catch_up()
             driver.is_new = False
-        records = [self._decoder().decode(json.loads(each)) for each in tallies]
+        records = [self._loop.decode(json.loads(each)) for each in tallies]
         driver.load(self._merged)
-        places = range(len(self.replica.schedules.all))
-        self.replica.schedules.end_epoch([sum(record["steps"][place] for record in records) for place in places])
-        self._totals.combine([record["totals"] for record in records])
-        self.notes = sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])
+        self.notes = self._steps.combine(records)
         if self._is_shared:  # so that what the script draws next is the same in every copy
             Generators().seed(self._state["seed"], self.epoch)
-        self._has_steps, self._due = True, self.epoch + 1 if self.worker.is_chief else None
-
-
-def _size_of(batch: Any) -> int:
-    return next((len(part) for part in sketch.leaves(batch) if getattr(part, "ndim", 0)), 1)
+        self._due = self.epoch + 1 if self.worker.is_chief else None
