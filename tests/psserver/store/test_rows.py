@@ -64,3 +64,12 @@ def test_tensor_whose_digest_the_caller_has_is_left_out():
     weights = new_shard().weights
     assert downloads.wanted(weights, idl.Download(digests={1: buffers.digest(weights.arrays[1])})) == [0]
     assert downloads.wanted(weights, idl.Download(digests={1: buffers.digest(weights.arrays[0])})) == [0, 1]
+
+
+@pytest.mark.parametrize(("sparse", "expected"), [({0}, 0.5), (set(), 0.1)])
+def test_rows_that_each_worker_moves_alone_have_their_momentum_from_the_start(sparse, expected):
+    shard = new_shard()
+    for row in (3, 4):
+        (delta := np.zeros((6400, 16), np.float32))[row] = 1
+        shard.hold(Update(1, {0: delta}, idl.Kind.DELTA, sparse=sparse), 0.5)
+    assert shard.momenta(0.1, 0.5)[0] == pytest.approx(expected)
