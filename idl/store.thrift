@@ -119,6 +119,12 @@ struct Tally {
   1: required i64 samples,
   3: required string stretch,            // names a run of steps; its latest record takes the place of the earlier
   4: required binary record,             // for the chief
+  5: optional binary shared,             // for all copies, while the epoch is open
+}
+
+struct Shared {
+  1: required string stretch,
+  2: required binary shared,
 }
 
 // How a merge combines the uploads of a tensor that is not TRAINABLE.
@@ -169,8 +175,9 @@ struct RoundPlan {
   13: bool has_trained = 0,              // the job is past its first merges, so new slots would set it back
   14: bool finish = 0,                   // all is merged: this worker finishes the weights, and claims again
   15: i64 own_start = 0,                 // with own data: the position of this copy's first batch
-  16: optional i64 epoch_batches,        // ... and the batches of all copies
+  16: optional list<i64> own_sizes,      // ... and the batches of each copy
   17: i32 owner = 0,                     // ... and this one's place among them
+  18: optional list<Shared> shared,      // of all stretches of a script's open epoch
 }
 
 // Every lease that the session holds. None, while TRAINING, means "ask again".

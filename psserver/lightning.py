@@ -18,8 +18,9 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from psserver.config import script
 from psserver.config.spec import Source
 from psserver.errors import InputError
-from psserver.torch import spans, totals, values
+from psserver.torch import frames, spans, totals, values
 from psserver.torch.call import Call
+from psserver.torch.hyperparameters import Reach
 from psserver.torch.loop import worker_for
 from psserver.torch.replica import TorchReplica
 from psserver.torch.spans import Span
@@ -113,6 +114,7 @@ class _Training:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         replica = TorchReplica(self._module, trainer.optimizers, schedulers, worker.job.momentum)
         replica.schedules.follows_job = True
+        replica.reach = Reach(callbacks=list(filter(frames.is_users, trainer.callbacks)))
         replica.schedules.expect_steps(
             [
                 each.scheduler

@@ -1,8 +1,8 @@
 """Rounds that end with each epoch of a script's call. A batch is one position of a lease."""
 
 import secrets
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import idl
 from psserver.client.fits import ScriptWorker
@@ -14,13 +14,24 @@ from psserver.client.squares import SharedSquares
 DIVERGED = b"diverged "  # begins the tally of a stretch whose weights are no longer finite
 
 
+class Counted(NamedTuple):
+    samples: int  # since the last tally
+    record: bytes  # of all steps of the stretch
+    shared: bytes | None = None  # what the other copies are to hear of them before the epoch ends
+
+
 class Tallying(Protocol):
     """What a framework tells the chief of its steps."""
 
     def begin_stretch(self) -> None: ...
 
-    def take_tally(self) -> tuple[int, bytes]:
-        """Gives the samples since the last tally, and a record of all steps of the stretch."""
+    def take_tally(self) -> Counted: ...
+
+
+def interleaved(batch: int, owner: int, sizes: Sequence[int]) -> int:
+    """Gives an owner's batch its place among those of all, in the order of the shares of their data before them."""
+    own = sizes[owner]
+    return sum(min(size, (batch * size + own - (place >= owner)) // own) for place, size in enumerate(sizes))
 
 
 class EpochDriver(RoundDriver):
@@ -38,15 +49,16 @@ class EpochDriver(RoundDriver):
         for batch in self.batches():
             if not self._worker.is_chief and self._plan.steering is not None:
                 self.steering, self._plan.steering = bytes(self._plan.steering), None
-            if self.own is not None:  # the copies keep level, so this one's share of its data is the job's
+            if self.own is not None:  # the copies keep level, so their batches take turns
                 start = batch.start - self._plan.own_start
-                batch = Batch(start, start + 1, start * self.epoch_batches // self.own.batches, batch.workers)
+                position = interleaved(start, self._plan.owner, self._plan.own_sizes or ())
+                batch = Batch(start, start + 1, position, batch.workers)
             yield batch
 
-    @property
-    def epoch_batches(self) -> int:
-        """The batches of all copies, where each has its own."""
-        return self._plan.epoch_batches or 0
+    def take_shared(self) -> list[bytes] | None:
+        """Gives what the epoch's other stretches have shared, if there is news of that."""
+        shared, self._plan.shared = self._plan.shared, None
+        return None if shared is None else [bytes(each.shared) for each in shared if each.stretch != self._stretch]
 
     def upcoming(self) -> Iterator[int]:
         return (start - self._plan.own_start for start in super().upcoming())
@@ -63,8 +75,7 @@ class EpochDriver(RoundDriver):
         """Adds the tally. A loss that is not finite is only news for the callbacks, while the weights are."""
         if self.own is not None and self._plan.workers > 1:
             self._squares.after_round(outgoing.steps, self._plan.owner, self._plan.workers)
-        samples, record = self._tallying.take_tally()
-        return outgoing._replace(tally=idl.Tally(samples=samples, stretch=self._stretch, record=record))
+        return outgoing._replace(tally=idl.Tally(stretch=self._stretch, **self._tallying.take_tally()._asdict()))
 
     def _diverged(self, outgoing: Outgoing, cause: str) -> None:
         """Ends the epoch with an empty delta. As under `model.fit`, the callbacks decide what comes of it."""

@@ -3,7 +3,7 @@
 It touches no weights. One thread calls it, and every decision is a function of its state and the clock.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import idl
@@ -31,7 +31,7 @@ class Admitted:
     loss: float | None
     parts: list[Part]
     staleness: int
-    tally: tuple[str, str] | None
+    tally: Mapping[str, str] | None
 
 
 class Coordinator:
@@ -153,7 +153,7 @@ class Coordinator:
     def commit_round(self, version: Version, deltas: list[Admitted]) -> None:
         """Commits a round, whose own loss and tallies become the job's."""
         self.commit(version, deltas)
-        self.tallies.update(each.tally for each in deltas if each.tally is not None)
+        self.tallies.update(entry for each in deltas for entry in (each.tally or {}).items())
         if losses := [(each.loss, each.samples) for each in deltas if each.loss is not None and each.samples]:
             self.loss = sum(loss * samples for loss, samples in losses) / sum(samples for _, samples in losses)
 

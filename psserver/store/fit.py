@@ -15,6 +15,7 @@ from psserver.store.coordinator import Coordinator
 from psserver.store.ledger import UNKNOWN, DataPlan
 from psserver.store.own_data import add_owner
 from psserver.store.sessions import LEFT, SessionRecord
+from psserver.store.update import SHARED
 from psserver.store.validation import Validation
 from psserver.store.work import SharedData
 
@@ -183,7 +184,13 @@ class Fit:
 
     def _tallies(self) -> list[bytes | memoryview]:
         is_closed = self.phase == idl.Phase.CLOSED
-        return [each.encode("latin-1") for each in self._coordinator.tallies.values() if is_closed]
+        tallies = self._coordinator.tallies.items() if is_closed else ()
+        return [each.encode("latin-1") for name, each in tallies if not name.startswith(SHARED)]
+
+    def shared(self) -> list[idl.Shared]:
+        """Lists what the open epoch's stretches have for all copies."""
+        entries = ((name, each) for name, each in self._coordinator.tallies.items() if name.startswith(SHARED))
+        return [idl.Shared(stretch=name.removeprefix(SHARED), shared=each.encode("latin-1")) for name, each in entries]
 
     def attend(self, session: SessionRecord, epoch: idl.Epoch, step: int) -> idl.Attendance:
         if not (self.is_open(epoch) if step == idl.Attending.ENTER else self.is_present(epoch)):

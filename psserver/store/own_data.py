@@ -95,8 +95,9 @@ class LevelRounds(RoundScheduler):
         plan.seconds, plan.workers = _NEVER, max(1, self._ledger.plan.owners)
         plan.is_closing = not self._ledger.plan.after
         if (part := self._parts().get(self._owners[session.id])) is not None:
-            plan.own_start, plan.epoch_batches = part[0], self._ledger.plan.samples
-            plan.owner = sorted(self._parts()).index(self._owners[session.id])
+            parts = dict(sorted(self._parts().items()))
+            plan.own_start, plan.own_sizes = part[0], [stop - start for start, stop in parts.values()]
+            plan.owner = list(parts).index(self._owners[session.id])
         return leases, plan
 
     def _may_start(self) -> bool:

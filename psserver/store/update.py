@@ -1,6 +1,7 @@
 """One upload, decoded and checked, so that applying it cannot fail."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from psserver.errors import InputError
 from psserver.optim.carry import Rule
 from psserver.tensors.layout import FLOATS, Array, Layout, Rows, Version, check_values
 from psserver.wire.blobs import Lazy
+
+SHARED = "shared by "  # before a stretch's name, among the tallies
 
 
 class Encoded(NamedTuple):
@@ -38,7 +41,7 @@ class Update:
     quantised: dict[int, Lazy] = field(default_factory=dict)  # more of that delta's tensors
     sparse: set[int] = field(default_factory=set)  # those of which only a few rows have moved
     counted: int | None = None  # the samples behind it, where its leases count batches
-    tally: tuple[str, str] | None = None  # a stretch's name and record
+    tally: Mapping[str, str] | None = None  # a stretch's record by its name, and what it shares
     carried: dict[int, Rule] = field(default_factory=dict)
     encoded: list[Encoded] = field(default_factory=list)  # each shard's slice, for the log on the disk
 
@@ -88,6 +91,11 @@ class Update:
             rows=rows,
             round=upload.round,
             counted=tally.samples if tally else None,
-            tally=(tally.stretch, bytes(tally.record).decode("latin-1")) if tally else None,
+            tally=_entries_of(tally) if tally else None,
             carried=carried,
         )
+
+
+def _entries_of(tally: idl.Tally) -> dict[str, str]:
+    parts = {tally.stretch: tally.record, SHARED + tally.stretch: tally.shared}
+    return {name: bytes(part).decode("latin-1") for name, part in parts.items() if part is not None}

@@ -43,6 +43,7 @@ class Call:
         self._scores: dict[str, float] = {}
         self.has_ended = False
         self.epoch = epochs.start - 1  # that the loop is in
+        self.batches = 0  # that all copies have made in the last epoch
         self.notes: list[dict[str, Any]] = []  # that the copies have left as they broke off the epoch, earliest first
         self._identity, self._loop = Identity(replica, epochs, data), LoopState(replica, adapter)
         self._steps, self._signature = Steps(worker, replica), self._identity.signature
@@ -259,7 +260,7 @@ class Call:
         driver = self._use(self._layout)
         driver.own = worker.own_data(count, self._identity.sketch(span.loader)) if span.own_data else None
         reader, records = self._reader_for(span, driver), None
-        with replica.epoch():
+        with replica.epoch(is_shared=self._is_shared):
             while records is None:
                 yield from self._steps.train(driver, self.epoch, reader, span, stop)
                 if (is_last := self.epoch + 1 == self._epochs.stop) and worker.is_chief:
@@ -345,7 +346,7 @@ class Call:
             driver.is_new = False
         records = [self._loop.decode(json.loads(each)) for each in tallies]
         driver.load(self._merged)
-        self.notes = self._steps.combine(records)
+        self.batches, self.notes = self._steps.combine(records)
         if self._is_shared:  # so that what the script draws next is the same in every copy
             Generators().seed(self._state["seed"], self.epoch)
         self._due = self.epoch + 1 if self.worker.is_chief else None

@@ -45,6 +45,13 @@ def read(frame: FrameType, expression: Any, **more: Any) -> Any:
     return eval(expression, frame.f_globals, {**frame.f_locals, **more} if more else frame.f_locals)
 
 
+def read_or(frame: FrameType, expression: Any, default: Any) -> Any:
+    try:
+        return read(frame, expression)
+    except (NameError, AttributeError, LookupError):
+        return default
+
+
 def assign(frame: FrameType, target: str, value: Any) -> None:
     code = frame.f_code
     if not target.isidentifier():
@@ -55,6 +62,13 @@ def assign(frame: FrameType, target: str, value: Any) -> None:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     else:
         frame.f_globals[target] = value
+
+
+def is_users(value: object) -> bool:
+    """Says whether an object is of one of the user's own classes, and has attributes."""
+    module = type(value).__module__
+    is_own = module == "__main__" or is_own_file(getattr(sys.modules.get(module), "__file__", None))
+    return is_own and hasattr(value, "__dict__")
 
 
 def _mark(kind: str, kept: Any) -> str:
@@ -95,11 +109,7 @@ class Variables:
             return "state", sendable(value.state_dict())
         if isinstance(value, torch.utils.data.DataLoader):
             value = value.dataset
-        kind = type(value)
-        is_users = kind.__module__ == "__main__" or is_own_file(
-            getattr(sys.modules.get(kind.__module__), "__file__", None)
-        )
-        if not (is_users and hasattr(value, "__dict__")):
+        if not is_users(value):
             return None
         weights = {name: dict(each) for name, each in vars(value).items() if self._is_weights(each)}
         own = attributes_of(value)

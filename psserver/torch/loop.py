@@ -16,6 +16,7 @@ from psserver.config.spec import Source
 from psserver.errors import InputError
 from psserver.torch import frames, loaders, source
 from psserver.torch.call import Call
+from psserver.torch.hyperparameters import Reach
 from psserver.torch.replica import TorchReplica
 from psserver.torch.spans import Span
 from psserver.torch.watched import WatchedLoop
@@ -106,7 +107,9 @@ class SharedLoop:
             raise InputError("job.batches belongs inside a loop over job.epochs")
         head, is_shared = (frame := frames.looping()).f_lasti, self._worker.is_shared
         loop = WatchedLoop(frame, _loop_of(frame, "job.batches"), self._model, is_shared=is_shared)
-        call.replica.take_loss, call.replica.schedules.follows_job = loop.loss, bool(loop.counters)
+        call.replica.take_loss = loop.loss
+        call.replica.reach = Reach(loop.schedulers, apart=loop.attributes, has_groups=not loop.rate_follows_index)
+        call.replica.schedules.follows_job = bool(loop.counters or loop.schedulers) and not loop.rate_follows_index
         call.replica.schedules.expect_steps(loop.stepped)
         limit = loop.limit(loaders.length_of(loader)) if is_shared and not own_data else None
         steps = call.steps(Span(loader, stop=limit, own_data=own_data), loop.totals)
@@ -115,7 +118,7 @@ class SharedLoop:
             self._leave_batches = None
             call.break_off(loop.note())
             next(steps, None)
-            loop.end(call.notes)
+            loop.end(call.batches, call.notes)
 
         self._leave_batches = leave
         try:
@@ -129,7 +132,7 @@ class SharedLoop:
                     leave()
             raise
         self._leave_batches = None
-        loop.end(call.notes)
+        loop.end(call.batches, call.notes)
 
 
 def _loop_of(frame: FrameType, what: str) -> Any:

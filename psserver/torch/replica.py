@@ -1,6 +1,7 @@
 """A worker's copy of a PyTorch model in rounds. The user's own loop makes the steps."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from psserver.optim import merge
 from psserver.optim.carry import Rule
 from psserver.tensors.layout import Array
+from psserver.torch.hyperparameters import Hyperparameters, Reach, Record
 from psserver.torch.optimizers import Optimizers
 from psserver.torch.probe import Probe
 from psserver.torch.schedules import Schedules
@@ -28,16 +30,19 @@ class TorchReplica(Tensors):
         self.schedules = Schedules(schedulers, self.optimizers)
         super().__init__(model, optimizers)
         self.take_loss: Callable[[], float | None] = lambda: None
+        self.reach = Reach()
+        self.hyperparameters: Hyperparameters
         self._probe = Probe(self)
         self._after_batch: Callable[[], None]
         self._norms: dict[Any, float | None] = {}  # with their own momentum
-        self._is_shared = False
+        self._is_shared, self._position = False, 0
 
     @contextlib.contextmanager
-    def epoch(self) -> Iterator[None]:
+    def epoch(self, *, is_shared: bool) -> Iterator[None]:
         norms = (each for each in self.model.modules() if isinstance(each, _NormBase) and each.momentum != 0)
         self._norms = {each: each.momentum for each in norms if (each.momentum or 0) < merge.SHARED_BLEND}
         self.schedules.begin_epoch()
+        self.hyperparameters = Hyperparameters(self.optimizers.groups(), self.model, self.reach, is_shared=is_shared)
         try:
             with self.optimizers.sharing():
                 yield
@@ -50,16 +55,29 @@ class TorchReplica(Tensors):
             norm.momentum = merge.SHARED_BLEND if is_shared else own
         self._is_shared = is_shared
 
-    def before_batch(self, progress: int, workers: int) -> None:
-        self.optimizers.workers = workers
+    def before_batch(self, position: int, progress: int, workers: int) -> None:
+        self.optimizers.workers, self._position = workers, position
         self._share_norms(is_shared=workers > 1)
+        self.hyperparameters.apply(position, with_groups=not self.schedules.has_stepped)
         self.schedules.before_batch(progress)
+        self.hyperparameters.before_batch()
         self._after_batch = self._probe.before_batch()
 
     def after_batch(self) -> None:
         self.touch()
+        has_stepped = self.schedules.after_batch(shared=self._is_shared)
+        self.hyperparameters.after_batch(self._position, with_groups=not has_stepped)
         self._after_batch()
-        self.schedules.after_batch(shared=self._is_shared)
+
+    def end_epoch(self, steps: Sequence[int], records: Sequence[Record]) -> None:
+        """Leaves the hyperparameters and the schedulers as all copies' steps would have."""
+        numbers = self.hyperparameters
+        numbers.record = {}
+        numbers.hear(records)
+        if with_groups := numbers.sets_groups():  # as a warm-up does before a scheduler takes over
+            self.schedules.rewind()
+        numbers.apply(math.inf, with_groups=with_groups)
+        self.schedules.end_epoch(steps)
 
     def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
         return self._probe.rules(positions)

@@ -57,13 +57,22 @@ class Schedules:
         self._states, self._settings = list(map(state_of, self.all)), self._optimizers.settings()
         self._is_first_batch = True
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether any has stepped in this epoch."""
+        return [_count(each) for each in self.all] != self._first
+
+    def rewind(self) -> None:
+        """Brings them and the optimizers' settings back to the epoch's start."""
+        self._optimizers.take_settings(self._settings)
+        for scheduler, state in zip(self.all, self._states, strict=True):
+            restore(scheduler, state)
+
     def _move(self, steps: Sequence[int], *, goes_back: bool) -> None:
         """Brings each to so many steps into the epoch."""
         targets = [first + own for first, own in zip(self._first, steps, strict=True)]
         if goes_back and any(_count(each) > target for each, target in zip(self.all, targets, strict=True)):
-            self._optimizers.take_settings(self._settings)
-            for scheduler, state in zip(self.all, self._states, strict=True):
-                restore(scheduler, state)
+            self.rewind()
         for scheduler, target in zip(self.all, targets, strict=True):
             if (behind := min(target, getattr(scheduler, "total_steps", target)) - _count(scheduler)) > 0:
                 with warnings.catch_warnings(action="ignore"):  # that the optimizer has made no step yet
@@ -79,7 +88,8 @@ class Schedules:
     def _learning_rates(self) -> list[float]:
         return [float(group["lr"] or 0) for group in self._optimizers.groups()]
 
-    def after_batch(self, *, shared: bool) -> None:
+    def after_batch(self, *, shared: bool) -> bool:
+        """Counts the steps that a batch has made. Returns whether there were any."""
         self._batches, has_stepped = self._batches + 1, False
         for place, (scheduler, before) in enumerate(zip(self.all, self._counts, strict=True)):
             if (made := _count(scheduler) - before) > 0:
@@ -95,6 +105,7 @@ class Schedules:
                     "the loop changes the learning rate inside an epoch, by a count of this copy's batches alone; "
                     "give join a scheduler that steps with each batch, or set the rate by a counter as in `step += 1`"
                 )
+        return has_stepped
 
     def end_epoch(self, steps: Sequence[int]) -> None:
         """Leaves each as all copies' steps would have."""

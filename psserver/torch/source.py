@@ -3,16 +3,18 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Set
 from types import CodeType
 from typing import Any, NamedTuple
 
 from psserver.torch.totals import APPEND, MAX, MIN, SUM
 
-_PURE = (
+PURE = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.IfExp),
     *(ast.expr_context, ast.cmpop, ast.boolop, ast.operator, ast.unaryop),
 )
+_SETS_RATE = re.compile(r"(^|[._])lr(_|$)|learning_rate|warm|sched", re.IGNORECASE)  # of a function's name
 
 
 class Exit(NamedTuple):
@@ -36,6 +38,9 @@ class Body(NamedTuple):
     entry_sums: set[str]  # the arrays to whose entries it adds, and which it does not read
     memories: set[str]  # those whose entries it both writes and reads, by an index of the batch's
     wrapper: str | None  # a function around the batches that counts or pairs them
+    per_index: set[str]  # the sums that it divides by enumerate's index
+    per_total: set[str]  # those that it divides by another sum
+    rate_follows_index: bool
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,6 +52,17 @@ def loop_at(code: CodeType, line: int) -> ast.For | None:
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def stores_in(loop: ast.For) -> list[ast.AST]:
+    nodes = (node for each in (loop.target, *loop.body) for node in ast.walk(each))
+    return [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+
+
+def skips_in_turn(statement: ast.stmt) -> bool:
+    """Says whether a statement skips the rest of some batches by their count, as gradient accumulation does."""
+    kinds = {type(node) for node in ast.walk(statement)}
+    return isinstance(statement, ast.If) and {ast.Continue, ast.Mod} <= kinds
 
 
 def _compiled(node: ast.expr) -> Any:
@@ -132,20 +148,20 @@ def body_of(loop: ast.For) -> Body:
     nodes = [node for statement in loop.body for node in ast.walk(statement)]
     updates = {node: found for node in nodes if (found := _total_in(node))}
     own = {id(target) for target, _ in updates.values()}
-    stores = [n for n in (*nodes, *ast.walk(loop.target)) if isinstance(getattr(n, "ctx", None), ast.Store)]
-    assigned = {ast.unparse(node) for node in stores if id(node) not in own}
+    assigned = {ast.unparse(node) for node in stores_in(loop) if id(node) not in own}
     totals = {ast.unparse(target): rule for target, rule in updates.values() if not names_in([target]) & assigned}
     totals = {text: rule for text, rule in totals.items() if text not in assigned}
     inside = {id(each) for node, (_, rule) in updates.items() if rule != APPEND for each in ast.walk(node)}
     read = {ast.unparse(n) for n in nodes if isinstance(n, ast.Name | ast.Attribute) and id(n) not in inside}
     counters: dict[str, int | None] = {text: None for text, rule in totals.items() if rule == SUM and text in read}
     index, exits, counted, has_trained, exits_by_index = _index_of(loop), [], dict[str, int](), False, False
-    changing = assigned | totals.keys()
+    changing, has_skipped = assigned | totals.keys(), False
     for statement in loop.body:
+        has_skipped |= skips_in_turn(statement)
         if isinstance(statement, ast.AugAssign) and isinstance(statement.op, ast.Add):
             text, gain = ast.unparse(statement.target), getattr(statement.value, "value", None)
             is_only = sum(ast.unparse(target) == text for target, _ in updates.values()) == 1
-            if text in counters and type(gain) is int and is_only:
+            if text in counters and type(gain) is int and is_only and not has_skipped:
                 counters[text] = counted[text] = gain
         elif _leaves(statement):
             tests = [node.test for node in ast.walk(statement) if isinstance(node, ast.If) and _leaves(node)]
@@ -153,7 +169,7 @@ def body_of(loop: ast.For) -> Body:
             parts = [part for each in (test, *tests) for part in ast.walk(each)]
             moving = {ast.unparse(part) for part in parts if isinstance(part, ast.expr)} & changing
             fixed = {text for text in counters if text.isidentifier()} | {index[0] if index else ""}
-            is_pure = all(isinstance(part, _PURE) or _is_call_of(part, "len") for part in parts)
+            is_pure = all(isinstance(part, PURE) or _is_call_of(part, "len") for part in parts)
             if is_pure and moving and moving <= fixed:
                 exits.append(Exit(_compiled(test), reads_index, dict(counted), not has_trained))
             else:
@@ -170,8 +186,40 @@ def body_of(loop: ast.For) -> Body:
     constants = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant))
     flags = {ast.unparse(target) for node in constants for target in node.targets if isinstance(node.value.value, bool)}  # type: ignore[attr-defined]
     carried_over, (sums, memories) = _carried_over(loop) - totals.keys(), _written_by_entry(nodes, assigned)
+    indexes = {index[0]} if index else set()
     return Body(
-        totals, counters, flags, carried_over, index, stepped, exits, exits_by_index, sums, memories, _wrapper_of(loop)
+        *(totals, counters, flags, carried_over, index, stepped, exits, exits_by_index, sums, memories),
+        wrapper=_wrapper_of(loop),
+        per_index=_divided_by(nodes, indexes),
+        per_total=_divided_by(nodes, totals.keys()),
+        rate_follows_index=_rate_follows(nodes, indexes),
+    )
+
+
+def _texts_in(node: ast.AST) -> set[str]:
+    return {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)}
+
+
+def _divided_by(nodes: list[ast.AST], divisors: Set[str]) -> set[str]:
+    quotients = (node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div))
+    return {text for each in quotients if _texts_in(each.right) & divisors for text in _texts_in(each.left)}
+
+
+def _rate_follows(nodes: list[ast.AST], names: Set[str]) -> bool:
+    """Says whether the loop sets a learning rate by these names, or by what it computes from them."""
+    derived = set(names)
+    for node in sorted((each for each in nodes if isinstance(each, ast.Assign)), key=lambda each: each.lineno):
+        if names_in([node.value]) & derived:
+            derived |= {each.id for each in node.targets if isinstance(each, ast.Name)}
+
+    def sets_rate(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            return bool(_SETS_RATE.search(ast.unparse(node.func)))
+        return isinstance(node, ast.Assign | ast.AugAssign) and bool(re.match(r"\S+\['lr'] .?=", ast.unparse(node)))
+
+    guards = (node for node in nodes if isinstance(node, ast.If) and "%" not in ast.unparse(node.test))
+    return any(sets_rate(node) and names_in([node]) & derived for node in nodes) or any(
+        names_in([each.test]) & derived and any(map(sets_rate, ast.walk(each))) for each in guards
     )
 
 

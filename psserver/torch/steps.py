@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from psserver.client import sketch
-from psserver.client.epochs import EpochDriver
+from psserver.client.epochs import Counted, EpochDriver
 from psserver.client.fits import ScriptWorker
 from psserver.torch.loaders import END, Reader
 from psserver.torch.replica import TorchReplica
 from psserver.torch.spans import Span
 from psserver.torch.totals import Totals
-from psserver.torch.values import Encoder
+from psserver.torch.values import Decoder, Encoder
 
 
 class Step(NamedTuple):
@@ -24,12 +24,12 @@ class Step(NamedTuple):
 class Steps:
     def __init__(self, worker: ScriptWorker, replica: TorchReplica) -> None:
         self._worker, self._replica = worker, replica
-        self.has_trained = False
+        self.has_trained, self._batches = False, 0
         self.note: dict[str, Any] | None = None  # that this copy has left as it broke off the epoch
         self._totals, self._samples, self._position, self._first_steps = Totals(dict), 0, 0, list[int]()
 
     def begin_epoch(self, totals: Totals) -> None:
-        self._totals, self.note = totals, None
+        self._totals, self.note, self._batches = totals, None, 0
 
     def break_off(self, note: dict[str, Any]) -> None:
         self.note = note | {"at": self._position}
@@ -51,7 +51,10 @@ class Steps:
                         batches.append(batch)
             if batches:
                 self._position = position if driver.own is None else progress
-                replica.before_batch(progress, workers)
+                if (shared := driver.take_shared()) is not None:
+                    replica.hyperparameters.hear([Decoder().decode(json.loads(each)) for each in shared])
+                replica.before_batch(self._position, progress, workers)
+                self._batches = max(self._batches, self._position + 1)
                 with stopwatch.measure("compute"):
                     yield Step(self._position, batches)
                 replica.after_batch()
@@ -67,20 +70,28 @@ class Steps:
     def begin_stretch(self) -> None:
         self._totals.begin_stretch()
         self._samples, self._first_steps = 0, list(self._replica.schedules.steps)
+        self._replica.hyperparameters.record = {}
 
-    def take_tally(self) -> tuple[int, bytes]:
+    def take_tally(self) -> Counted:
         steps = [now - first for now, first in zip(self._replica.schedules.steps, self._first_steps, strict=True)]
-        record = Encoder().encode({"totals": self._totals.record(), "steps": steps, "note": self.note})
+        numbers = self._replica.hyperparameters.record
+        record = {"totals": self._totals.record(), "steps": steps, "note": self.note, "batches": self._batches}
         samples, self._samples = self._samples, 0
-        return samples, json.dumps(record).encode()
+        return Counted(samples, _encoded(record | {"numbers": numbers}), _encoded(numbers) if numbers else None)
 
-    def combine(self, records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Leaves the schedulers and the totals as all copies' tallies say. Returns their notes, earliest first."""
-        schedules = self._replica.schedules
-        schedules.end_epoch([sum(record["steps"][place] for record in records) for place in range(len(schedules.all))])
+    def combine(self, records: Sequence[dict[str, Any]]) -> tuple[int, list[dict[str, Any]]]:
+        """Leaves the loop as all copies' tallies say. Returns the epoch's batches, and their notes, earliest first."""
+        replica, places = self._replica, range(len(self._replica.schedules.all))
+        steps = [sum(record["steps"][place] for record in records) for place in places]
+        replica.end_epoch(steps, [record["numbers"] for record in records])
         self._totals.combine([record["totals"] for record in records])
         self.has_trained = True
-        return sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])
+        notes = sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])
+        return max((record["batches"] for record in records), default=0), notes
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(Encoder().encode(value)).encode()
 
 
 def _size_of(batch: Any) -> int:

@@ -1,9 +1,8 @@
 """The user's loop over one epoch's batches, whose totals and counters are to be those of all copies."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,12 +12,14 @@ import torch
 
 from psserver.errors import InputError
 from psserver.torch import frames, source, totals
+from psserver.torch.recurrences import Recurrences
 from psserver.torch.tensors import fingerprint, tensors_beside
 from psserver.torch.totals import Total, Totals
 from psserver.torch.values import is_number
 
 _CHECKED_AT = 8  # batches, after which a module that join was not given shows whether it changes
 _MOST_ENTRIES = 1 << 14  # of an array of sums, which goes with each round
+_ABSENT = object()
 
 
 class WatchedLoop:
@@ -42,9 +43,15 @@ class WatchedLoop:
             found |= totals.of_metric(name, metric) if totals.is_metric(metric) else {}
         self.totals, self._found = Totals(lambda: found), found
         self.counters = {text: values[text] for text in self._body.counters if type(values.get(text)) is int}
-        self._gains, self._batches = dict.fromkeys(self.counters, 0), 0
+        means = {text: values[text] for text in self._body.per_total if type(values.get(text)) is float}
+        self._paced = {k: v for k, v in (self.counters | means).items() if k in found and k not in self._body.per_index}
+        self._gains, self._batches = dict[str, Any].fromkeys(self._paced, 0), 0
+        self._recurrences, self._expected = Recurrences(frame, loop), dict[str, Any]()
+        self.attributes = {getattr(node, "attr", "") for node in source.stores_in(loop)}  # that it assigns
+        self.rate_follows_index = self._body.rate_follows_index
+        self.schedulers = [each for each in values.values() if _is_own_scheduler(each)]
         self.stepped = list(self._existing(self._body.stepped).values())
-        self._before: dict[str, int] = {}
+        self._before: dict[str, Any] = {}
         self._others = {
             name: partial(_fingerprints, each, model)
             for name, each in values.items()
@@ -72,11 +79,8 @@ class WatchedLoop:
             )
 
     def _existing(self, expressions: Iterable[str]) -> dict[str, Any]:
-        values = {}
-        for text in sorted(expressions):
-            with contextlib.suppress(NameError, AttributeError, LookupError):
-                values[text] = frames.read(self._frame, text)
-        return values
+        values = {text: frames.read_or(self._frame, text, _ABSENT) for text in sorted(expressions)}
+        return {text: value for text, value in values.items() if value is not _ABSENT}
 
     def limit(self, length: int | None) -> int | None:
         """Finds the number of batches after which the loop breaks, if it does so by a count."""
@@ -101,13 +105,26 @@ class WatchedLoop:
         return None
 
     def before_batch(self, progress: int) -> None:
-        for text, first in self.counters.items():
-            gain = self._body.counters[text] or self._gains[text] / max(1, self._batches)
-            self._before[text] = first + int(gain * progress + 1e-6)
-            self.totals.jump(text, self._before[text])
+        """Gives the variables the job's values: exactly if they follow from the count, or by their mean gain."""
+        exact = dict(self._recurrences.at(progress))
+        self._put(self._recurrences.differing(exact))
+        self._expected = dict(self._recurrences.at(progress + 1))
+        for text, first in self._paced.items() if progress != self._batches else ():
+            if text not in exact:
+                gain = (own := float(self._gains[text])) / max(1, self._batches) * progress
+                self._put({text: first + (int(gain + 1e-6) if own.is_integer() else gain)})
+        self._before = {text: self._found[text].get() + 0 for text in self._paced}
+
+    def _put(self, values: Mapping[str, Any]) -> None:
+        for text, value in values.items():
+            if text in self._found and self._found[text].rule == totals.SUM:
+                self.totals.jump(text, value)
+            else:
+                frames.assign(self._frame, text, value)
 
     def after_batch(self) -> None:
         self._batches += 1
+        self._recurrences.check(self._expected)
         for text, before in self._before.items():
             self._gains[text] += self._found[text].get() - before
         if self._batches == _CHECKED_AT:
@@ -127,12 +144,20 @@ class WatchedLoop:
 
     def note(self) -> dict[str, Any]:
         """Gives the counters and flags as the loop breaks."""
-        return {"variables": self._existing({*self.counters, *self._body.flags})}
+        return {"variables": self._existing({*self.counters, *self._body.flags, *self._expected})}
 
-    def end(self, notes: list[dict[str, Any]]) -> None:
+    def end(self, batches: int, notes: list[dict[str, Any]]) -> None:
+        """Leaves the variables as so many batches would have, or as the first copy that broke off had them."""
         self._check_others()
-        for text, value in notes[0]["variables"].items() if notes else ():
+        values = {text: value for text, value in self._recurrences.at(batches).items() if text not in self._found}
+        for text, value in (notes[0]["variables"] if notes else self._recurrences.differing(values)).items():
             frames.assign(self._frame, text, value)
+
+
+def _is_own_scheduler(value: object) -> bool:
+    """Says whether an object is the user's own, and sets the rate of an optimizer that it holds."""
+    holds_one = frames.is_users(value) and any(isinstance(each, torch.optim.Optimizer) for each in vars(value).values())
+    return holds_one and not isinstance(value, torch.nn.Module | torch.optim.lr_scheduler.LRScheduler)
 
 
 def _is_loose_array(value: object, of_model: Set[int]) -> bool:

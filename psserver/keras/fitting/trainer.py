@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras.src.utils.python_utils import is_default
 
+from psserver.client.epochs import Counted
 from psserver.keras import optimizers, roles, variables
 from psserver.keras.fitting import graph, numbers, tallies
 from psserver.keras.fitting.feeds import batch_size_of
@@ -124,11 +125,13 @@ class Trainer:
         self._first_updates, self._position = self.replica.state.own_counts(), -1
         self._samples = self._stretch_samples = 0
 
-    def take_tally(self) -> tuple[int, bytes]:
+    def take_tally(self) -> Counted:
         samples, self._samples, logs = self._samples, 0, self.replica.logs if self._stretch_samples else None
         updates = (self.replica.state.own_counts() - self._first_updates).tolist()
         values, logs = tallies.values_of(self.model), None if logs is None else tallies.plain_logs(logs)
-        return samples, Tally(self._stretch_samples, self._position, updates, self._start, values, logs).encode()
+        return Counted(
+            samples, Tally(self._stretch_samples, self._position, updates, self._start, values, logs).encode()
+        )
 
     def metric_rules(self) -> list[str]:
         if self._rules is None or len(self._rules) != len(self.model.metrics_variables):

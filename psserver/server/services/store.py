@@ -168,7 +168,7 @@ class StoreService(ConnectionCalls):
         with self._stopwatch.measure("data"):
             leases, plan = self._store.policy.claim(member, wanted=wanted)
         if plan is not None and fit is not None:
-            plan.steering = fit.steering
+            plan.steering, plan.shared = fit.steering, fit.shared()
         if self._coordinator.trainers != trainers:
             self._lifecycle.notify()  # others may be waiting for this one to start
         return idl.Grant(state=state, leases=leases, plan=plan)

@@ -55,7 +55,7 @@ class Simulation:
             (front := copy.copy(leases[0])).stop = leases[0].start + 1
             name = f"{session.id} {self.generation} {self.fit.status(session).epoch}"
             batches = [*self.stretches.get(name, ()), front.start]
-            base, tally = self.rig.coordinator.version, (name, json.dumps(batches))
+            base, tally = self.rig.coordinator.version, {name: json.dumps(batches)}
             update = Update(session.sequence + 1, {0: np.ones(1, "f")}, idl.Kind.DELTA, base, 1, round=[front])
             update.tally = tally
             if self.rig.send(session, update).outcome != REFUSED:

@@ -1,9 +1,9 @@
 import importlib
 import importlib.util
 
-from tests.pytorch.scripts import SCRIPTS, loops, state
+from tests.pytorch.scripts import SCRIPTS, annealing, loops, state
 
-__all__ = ["SCRIPTS", "loops", "state"]
+__all__ = ["SCRIPTS", "annealing", "loops", "state"]
 
 for module, package in (("modules", "lightning"), ("trainers", "transformers")):
     if importlib.util.find_spec(package):  # `make test-gpu` has PyTorch alone

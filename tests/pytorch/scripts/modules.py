@@ -81,3 +81,32 @@ def lightning_by_steps():
     saver = callbacks.ModelCheckpoint(every_n_train_steps=70, save_top_k=-1)
     _, figures = fit(module := Line(), max_steps=240, val_check_interval=0.5, callbacks=[saver])
     return figures | {"error": error(module), "chief's live files": saved()}
+
+
+class Warming(Line):
+    def __init__(self):
+        super().__init__("epoch")
+        self.seen, self.temperature = 0, 1.0
+
+    def on_train_batch_start(self, batch, index):
+        self.seen += len(batch[0])
+
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        optimizer.step(closure=closure)
+        if self.global_step < 25:
+            optimizer.param_groups[0]["lr"] = 0.06 * (self.global_step + 1) / 25
+
+
+class Cooling(lightning.Callback):
+    def __init__(self):
+        self.batches = 0
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.batches += 1
+        module.temperature *= 0.99
+
+
+@script(killed_in=3, repeats=False)
+def lightning_warm_up_and_annealing_in_hooks():
+    _, figures = fit(module := Warming(), max_epochs=5, callbacks=[cooling := Cooling()])
+    return figures | {"counted": (module.seen, cooling.batches), "temperature": near(module.temperature, 1e-9)}
