@@ -38,6 +38,10 @@ class _Endless:
             yield from itertools.chain([first], batches)
 
 
+class _NoStep(Exception):
+    """Other copies have made all of an epoch's steps. The plain `Trainer` would take that for the end of its data."""
+
+
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, cluster: Source | None = None, **keywords: Any) -> None:
         """The cluster is `cluster`, or else that of `psctl run`. With neither, this is the plain `Trainer`."""
@@ -75,7 +79,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._shared.enter(given["epoch"]):
             # It goes on until `get_batch_samples` ends the epoch.
             updates = 2 * given["num_update_steps_per_epoch"] + 1
-            super()._run_epoch(**given | {"num_update_steps_per_epoch": updates, "resume_from_checkpoint": None})
+            try:
+                super()._run_epoch(**given | {"num_update_steps_per_epoch": updates, "resume_from_checkpoint": None})
+            except _NoStep:
+                self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+                self._shared.after_step()
         self.control.should_training_stop = self._shared.is_over
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
@@ -124,7 +132,7 @@ class _Training:
         self._numbers = self._call.epochs()
         self._number: int | None = None
         self._steps: Iterator[list[Any]] = iter(())
-        self._is_in_span = self.is_over = False
+        self._is_in_span = self._has_step = self.is_over = False
 
     def state(self) -> dict[str, Any]:
         own = {k: v for k, v in dataclasses.asdict(self._trainer.state).items() if k not in _OWN_STATE}
@@ -172,11 +180,13 @@ class _Training:
             self._advance()
         if self._number is not None and self._spans[self._number].start // self._updates < epoch:
             raise self._call.out_of_step()
-        self._steps = self._of_epoch(epoch)
+        self._steps, self._has_step = self._of_epoch(epoch), False
         return self._is_in(epoch)
 
     def next_batches(self) -> list[Any]:
-        batches = next(self._steps, [])
+        if not ((batches := next(self._steps, [])) or self._has_step):
+            raise _NoStep
+        self._has_step = True
         self._trainer.control.should_epoch_stop = not batches
         return batches
 
@@ -212,7 +222,8 @@ class _Training:
         trainer = self._trainer
         while self._heard < step:
             trainer.state.global_step = self._heard = self._heard + 1
-            trainer.control = trainer.callback_handler.on_step_end(trainer.args, trainer.state, trainer.control)
+            with self._call.replica.hyperparameters.of_other_steps():
+                trainer.control = trainer.callback_handler.on_step_end(trainer.args, trainer.state, trainer.control)
             self.after_step()
 
     def after_step(self, norm: Any = None) -> None:

@@ -71,3 +71,21 @@ def trainer_that_stops_early_and_loads_the_best():
         0, [Jump(), stopper], num_train_epochs=20, eval_strategy="epoch", save_strategy="epoch", **best
     )
     return figures | {"error": error(trainer.model, 0.1), "best": trainer.state.best_global_step}
+
+
+@script(core=("resumed",))
+def trainer_whose_callback_anneals():
+    """It resumes from a log that ends with a whole epoch, in which the chief then has no step."""
+
+    class Cooling(transformers.TrainerCallback):
+        def on_init_end(self, args, state, control, model, **_):
+            model.warmth, model.begun = 1.0, 0
+
+        def on_step_begin(self, args, state, control, model, **_):
+            model.begun += 1
+
+        def on_step_end(self, args, state, control, model, **_):
+            model.warmth *= 0.99
+
+    trainer, figures = train(0, [Cooling()], num_train_epochs=4, save_strategy="no")
+    return figures | {"begun": trainer.model.begun, "warmth": near(trainer.model.warmth, 1e-9)}
