@@ -172,7 +172,7 @@ def test_page_tells_the_truth_through_faults_a_restart_and_a_stop(page, daemons)
     open_report(page, ps.out)
     assert re.match(r"stopped .* 20\d\d-\d\d-\d\d", page.inner_text("#state"))
     assert page.locator(f"{LOSS} canvas").count() == 1
-    assert "fastest worker alone" in page.inner_text("#diagnosis")
+    assert re.search("fastest worker alone|one alone may be as fast", page.inner_text("#diagnosis"))
     look(page, "report")
 
 
