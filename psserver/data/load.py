@@ -6,6 +6,7 @@ import io
 import itertools
 import logging
 import re
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -35,12 +36,14 @@ def for_job(job: Job, *, with_test: bool = True, like: InputSchema | None = None
     """Loads a job's data. A worker needs no test data. It, and a job that resumes, read `like` the ps first did."""
     if providers.provides(job.data):
         _check_flags(job, job.data)
+        _check_unambiguous(job.data, job)
         train, test = providers.load(job.data)
     else:
         with remote.local_copy(job.data) as source:
             train, test = _read(source, job, like, with_test and job.test_data is None)
     schema = like or train.schema or InputSchema(train.x.shape[1:])
     if job.test_data is not None:
+        _check_unambiguous(job.test_data, job)
         test = for_test(job.test_data, schema, job.label_column) if with_test else train[:1]
     data = Dataset.of(job, train, test, schema)
     if like or data.classes:
@@ -59,6 +62,15 @@ def _check_flags(job: Job, name: object, *allowed: str) -> None:
             raise InputError(
                 f"{option(flag)} is for {'tables' if flag in TABLE_FLAGS else 'images'}, and {name} is not one"
             )
+
+
+def _check_unambiguous(source: str, job: Job) -> None:
+    if source in DATA_SETS and Path(source).exists() and not Path(job.out or "").is_relative_to(Path.cwd() / source):
+        try:
+            _recognised(source)
+        except InputError:
+            return
+        raise InputError(f"{source} is a built-in data set, and also data here; write ./{source}, or rename that")
 
 
 def _read(source: str, job: Job, like: InputSchema | None, with_test: bool) -> tuple[Samples, Samples | None]:

@@ -121,3 +121,15 @@ def test_large_uncompressed_file_is_mapped_where_it_lies_and_still_checked(tmp_p
     (tmp_path / name).write_bytes(content[:-1] if source.is_dir() else content[:9000] + b"spoilt" + content[9006:])
     with pytest.raises(InputError, match="cannot read"):
         read(source)
+
+
+def test_built_in_name_is_refused_only_beside_data_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "digits").mkdir()
+    (folder / "__init__.py").touch()
+    assert len(read("digits").classes) == 10
+    np.savez(folder / "mine.npz", x=PLANES, y=LABELS)
+    with pytest.raises(InputError, match=r"write \./digits"):
+        read("digits")
+    assert read("./digits").classes == ("0", "3", "9")
+    assert len(read("digits", out=str(folder)).classes) == 10
