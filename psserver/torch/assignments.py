@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from psserver.config.usercode import is_own_file
 
 SUM, PRODUCT = "sum", "product"
@@ -20,6 +22,15 @@ class Assignment(NamedTuple):
     is_to_self: bool
     operation: str | None  # by which the new value follows from the old
     is_plain: bool  # it is that operation and no more, or else a constant
+    is_cyclic: bool  # it is a sum that its function also wraps, or sets back to 0
+    beside: frozenset[str]  # the attributes that its block assigns; "" stands for a buffer
+
+
+class _Store(NamedTuple):
+    target: ast.expr
+    value: ast.expr
+    tests: str  # of each `if` around it
+    block: ast.AST
 
 
 def to_attributes(owner: object) -> dict[str, list[Assignment]]:
@@ -30,6 +41,13 @@ def to_attributes(owner: object) -> dict[str, list[Assignment]]:
         for key in found.keys() & vars(owner).keys()
     }
     return {key: own for key, own in reaching.items() if own}
+
+
+def is_local(owner: object, assignments: Sequence[Assignment]) -> bool:
+    """Says whether a number describes one copy's own state, as a cached tensor's size or a running count does."""
+    plain = (each for each in assignments if each.is_to_self and not each.operation)
+    describes = any(isinstance(vars(owner).get(key), Tensor | None) for each in plain for key in each.beside)
+    return describes or any(each.is_cyclic for each in assignments)
 
 
 def to_setting(key: str, schedulers: Sequence[object]) -> list[Assignment]:
@@ -72,28 +90,34 @@ def _in_file(name: str) -> list[tuple[str, Assignment]]:
 
 
 def _in_scope(scope: ast.AST, of_class: str | None) -> Iterator[tuple[str, Assignment]]:
-    nodes, stores = [(each, "") for each in ast.iter_child_nodes(scope)], list[tuple[ast.expr, ast.expr, str]]()
-    for node, tests in nodes:
+    nodes, stores = [(each, "", scope) for each in ast.iter_child_nodes(scope)], list[_Store]()
+    beside = defaultdict[ast.AST, set[str]](set)
+    for node, tests, block in nodes:
         if isinstance(node, ast.ClassDef):
             yield from _in_scope(node, node.name)
         elif isinstance(node, ast.FunctionDef):
             yield from _in_scope(node, of_class) if node.name != "__init__" else ()
         elif isinstance(node, ast.AugAssign):
-            stores.append((node.target, ast.BinOp(node.target, node.op, node.value), tests))
+            stores.append(_Store(node.target, ast.BinOp(node.target, node.op, node.value), tests, block))
         elif isinstance(node, ast.Assign):
-            stores += [(target, node.value, tests) for target in node.targets]
+            targets = [each for target in node.targets for each in getattr(target, "elts", [target])]
+            stores += [_Store(target, node.value, tests, block) for target in targets]
+            beside[block] |= {each.attr for each in targets if isinstance(each, ast.Attribute)}
+        elif isinstance(node, ast.Expr):
+            beside[block] |= {""} if "register_buffer(" in ast.unparse(node) else set()
         elif not isinstance(node, ast.expr):
             inner = f"{tests} {ast.unparse(node.test)}" if isinstance(node, ast.If) else tests
-            nodes += [(each, inner) for each in ast.iter_child_nodes(node)]
-    keyed = [(key, *store) for store in stores if isinstance(key := _key_of(store[0]), str)]
-    counts = Counter(ast.unparse(target) for _, target, _, _ in keyed)
-    for key, target, value, tests in keyed:
-        text = ast.unparse(target)
+            nodes += [(each, inner, node) for each in ast.iter_child_nodes(node)]
+    keyed = [(key, ast.unparse(each.target), each) for each in stores if isinstance(key := _key_of(each.target), str)]
+    counts = Counter(text for _, text, _ in keyed)
+    reset = {text for _, text, each in keyed if isinstance(each.value, ast.Constant) and not each.value.value}
+    for key, text, (_, value, tests, block) in keyed:
         steps = [each for each in ast.walk(value) if isinstance(each, ast.BinOp) and _has_operand(each, text)]
         operation = _OPERATIONS.get(type(steps[0].op)) if steps else None
         is_alone = steps == [value] and bool(operation) and counts[text] == 1 and text not in tests
-        is_plain = is_alone or isinstance(value, ast.Constant)
-        yield key, Assignment(of_class, text == f"self.{key}", operation, is_plain)
+        is_cyclic = operation == SUM and (text in reset or isinstance(getattr(value, "op", None), ast.Mod))
+        is_plain, is_to_self = is_alone or isinstance(value, ast.Constant), text == f"self.{key}"
+        yield key, Assignment(of_class, is_to_self, operation, is_plain, is_cyclic, frozenset(beside[block]))
 
 
 def _key_of(target: ast.expr) -> object:

@@ -6,7 +6,7 @@ batches do to them. The records go with its tallies, so those of steps that are 
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from psserver.errors import InputError
 from psserver.torch import assignments
 from psserver.torch.assignments import PRODUCT, SUM
+from psserver.torch.values import attributes_of
 
 Record = dict[str, Any]  # of one stretch: for each name an amount, a factor, or its latest `_Write`
 
@@ -82,7 +83,8 @@ class Hyperparameters:
         self._of_groups = set(self._numbers)
         for place, owner in enumerate([*model.modules(), *reach.schedulers, *reach.callbacks]):
             for key, own in assignments.to_attributes(owner).items():
-                if _is_scalar(vars(owner)[key]) and key != "training" and key not in reach.apart:
+                is_followed = key != "training" and key not in reach.apart and not assignments.is_local(owner, own)
+                if is_followed and _is_scalar(vars(owner)[key]):
                     self._numbers[f"{place} {key}"] = _Number(f"{type(owner).__name__}.{key}", vars(owner), key, own)
         self._is_shared, self._before = is_shared, dict[str, Any]()
         self.record: Record = {}  # of this copy's present stretch
@@ -118,7 +120,7 @@ class Hyperparameters:
         for name, number in list(self._numbers.items()):
             if (after := number.holder.get(number.key)) is (before := self._before[name]):
                 continue
-            if not _is_scalar(after):
+            if not _is_scalar(after) or (number.operation == SUM and before and not after):  # a running count
                 del self._numbers[name]
             elif number.operation == SUM:
                 self.record[name] = self.record.get(name, 0) + after - before
@@ -138,7 +140,9 @@ class Hyperparameters:
         self.before_batch()
 
 
-def private_attributes(module: Any) -> Mapping[str, Any]:
-    """Lists the numbers among a module's private attributes that are the user's own, and not a library's."""
-    own = (key for key in assignments.to_attributes(module) if key.startswith("_"))
-    return {key: vars(module)[key] for key in own if _is_scalar(vars(module)[key])}
+def of_module(module: Any) -> dict[str, Any]:
+    """Lists the attributes that another copy can take over. Private ones count only if the user's code assigns them."""
+    assigned = assignments.to_attributes(module)
+    private = {key: vars(module)[key] for key in assigned if key.startswith("_") and _is_scalar(vars(module)[key])}
+    own = attributes_of(module) | private
+    return {k: v for k, v in own.items() if not (_is_scalar(v) and assignments.is_local(module, assigned.get(k, ())))}

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 from psserver.client.randomness import Generators
 from psserver.tensors.layout import Array
 from psserver.torch import schedules
-from psserver.torch.hyperparameters import private_attributes
+from psserver.torch.hyperparameters import of_module
 from psserver.torch.replica import TorchReplica
-from psserver.torch.values import Decoder, Encoder, attributes_of, put_attributes
+from psserver.torch.values import Decoder, Encoder, put_attributes
 
 
 class Adapter(Protocol):
@@ -18,14 +18,10 @@ class Adapter(Protocol):
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
 
-def _attributes(module: Any) -> dict[str, Any]:
-    return {**attributes_of(module), **private_attributes(module)}
-
-
 class LoopState:
     def __init__(self, replica: TorchReplica, adapter: Adapter) -> None:
         self._replica, self._adapter, self._modules = replica, adapter, dict(replica.model.named_modules())
-        self._first_attributes = {name: repr(_attributes(each)) for name, each in self._modules.items()}
+        self._first_attributes = {name: repr(of_module(each)) for name, each in self._modules.items()}
         self.generators: Any = None  # encoded, as they were at the last `encode`
 
     def decode(self, value: Any, fetch: Callable[[str], Array | None] = lambda _: None) -> Any:
@@ -36,7 +32,7 @@ class LoopState:
 
     def encode(self) -> tuple[Any, dict[str, Array]]:
         """Gives the state, and the attachments that it refers to."""
-        attributes = {name: _attributes(each) for name, each in self._modules.items()}
+        attributes = {name: of_module(each) for name, each in self._modules.items()}
         loop = {
             "adapter": self._adapter.state(),
             "modules": {name: own for name, own in attributes.items() if repr(own) != self._first_attributes[name]},

@@ -83,11 +83,11 @@ class Steps:
         """Leaves the loop as all copies' tallies say. Returns the epoch's batches, and their notes, earliest first."""
         replica, places = self._replica, range(len(self._replica.schedules.all))
         steps = [sum(record["steps"][place] for record in records) for place in places]
-        replica.end_epoch(steps, [record["numbers"] for record in records])
+        replica.end_epoch(steps, [record.get("numbers", {}) for record in records])
         self._totals.combine([record["totals"] for record in records])
         self.has_trained = True
         notes = sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])
-        return max((record["batches"] for record in records), default=0), notes
+        return max((record.get("batches", 0) for record in records), default=0), notes
 
 
 def _encoded(value: Any) -> bytes:

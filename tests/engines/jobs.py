@@ -33,10 +33,11 @@ def stack(shape, classes):
 """
 SCRIPT = """
 import os, pathlib, sys
-import keras, numpy as np
+import keras, numpy as np, psserver
 from psserver.keras import fit, is_chief
 
-pathlib.Path(sys.argv[1], f"{is_chief()}.card").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+name = f"{psserver.rank()}-of-{psserver.world_size()}-{is_chief()}"
+pathlib.Path(sys.argv[1], f"{name}.card").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 x = np.random.normal(size=(640, 3))
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, use_bias=False)])
 model.compile(keras.optimizers.SGD(0.1), "mse")
@@ -52,6 +53,7 @@ def cards_of_a_script(daemons, folder, *launcher):
     assert job.wait() == 0, job.output
     assert "weights [1. 2. 3.]" in job.output
     assert json.loads((folder / "out" / "summary.json").read_text())["samples_applied"] == 8 * 640
+    assert sorted(path.stem for path in folder.glob("*.card")) == ["0-of-2-True", "1-of-2-False"]
     return sorted(path.read_text() for path in folder.glob("*.card"))
 
 

@@ -146,6 +146,30 @@ script("attributes_that_steps_change", killed_in=3)(lambda: cooled(False))
 script("attribute_that_decays_to_a_floor", refusal="computes Cooling.floored from its last value")(lambda: cooled(True))
 
 
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.length, self.ones, self.pending, self.place = 0, None, 0, 0
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.ones = len(x), x.new_ones(len(x), 1)
+        self.pending += 1
+        if self.pending == 4:
+            self.pending = 0
+        self.place = (self.place + 1) % 7
+        return super().forward(x) * self.ones[: len(x)]
+
+
+@script(killed_in=3)
+def caches_and_running_counts_stay_with_their_copy():
+    job = join(model := Caching().to(DEVICE), optimizer := optim.SGD(model.parameters(), 0.04))
+    for epoch in job.epochs(5):
+        for x, y in job.batches(loader(batch_size=12 - epoch)):
+            step(model, optimizer, x, y)
+    return {"error": error(model), "pending": 0 <= model.pending < 4}
+
+
 class Noam:
     def __init__(self, optimizer):
         self.optimizer, self.made = optimizer, 0
