@@ -43,6 +43,8 @@ class _NoStep(Exception):
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
+    control: Any
+
     def __init__(self, *arguments: Any, cluster: Source | None = None, **keywords: Any) -> None:
         """The cluster is `cluster`, or else that of `psctl run`. With neither, this is the plain `Trainer`."""
         self._cluster = cluster
