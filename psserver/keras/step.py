@@ -55,11 +55,18 @@ class TrainingStep:
         """Builds whatever is unbuilt, and traces the step: if the batches' `sizes_vary`, once for all of them."""
         offsets = np.zeros(len(self.optimizers), np.int32)
         unbuilt = [each for each in self.optimizers if isinstance(each, _SCHEDULE_FREE) and not each.built]
-        self.with_workers(workers).trace(offsets, batch, sizes_vary)
+        self.with_workers(workers).trace(offsets, batch, is_relaxed := sizes_vary and not self._logs_each_loss())
+        if is_relaxed and self._logs_each_loss():  # which shows only once it is built
+            self.forget()
+            self.with_workers(workers).trace(offsets, batch, False)
         # On TensorFlow it starts its slots with an op of that trace, which may never run.
         for optimizer in (each for each in unbuilt if each.built):
             for slot, weight in zip(optimizer._momentums, optimizer._trainable_variables, strict=True):
                 slot.assign(weight)
+
+    def _logs_each_loss(self) -> bool:
+        """Says whether Keras logs a loss for each output. It weighs those by the batch's size in the trace."""
+        return bool(getattr(self._model._compile_loss, "metrics", ()))
 
     def reseed(self, seed: int) -> None:
         """Has the backend's own random ops, whose seeds a trace fixes, draw other numbers than in other workers."""
