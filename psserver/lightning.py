@@ -113,7 +113,7 @@ class _Training:
         worker = worker_for(strategy._cluster, self._module)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         replica = TorchReplica(self._module, trainer.optimizers, schedulers, worker.job.momentum)
-        replica.schedules.follows_job = True
+        replica.schedules.follows_job, replica.holders = True, self.holders
         replica.reach = Reach(callbacks=list(filter(frames.is_users, trainer.callbacks)))
         replica.schedules.expect_steps(
             [
@@ -164,6 +164,9 @@ class _Training:
             for each in self._trainer.callbacks
             if not isinstance(each, callbacks.ProgressBar | callbacks.Timer)
         }
+
+    def holders(self) -> dict[str, Any]:
+        return {key: each for key, each in self._callbacks().items() if frames.is_users(each)}
 
     def state(self) -> dict[str, Any]:
         trainer, own = self._trainer, {}

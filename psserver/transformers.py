@@ -16,7 +16,7 @@ from transformers.trainer_callback import DefaultFlowCallback
 from psserver.config import script
 from psserver.config.spec import Source
 from psserver.errors import InputError
-from psserver.torch import spans, totals, values
+from psserver.torch import frames, spans, totals, values
 from psserver.torch.call import Call
 from psserver.torch.loop import worker_for
 from psserver.torch.replica import TorchReplica
@@ -149,6 +149,9 @@ class _Training:
         trainer._globalstep_last_logged = self._heard = trainer.state.global_step
         for name, callback in self._callbacks().items():
             values.put_attributes(callback, state["callbacks"].get(name, {}))
+
+    def holders(self) -> dict[str, Any]:
+        return {name: each for name, each in self._callbacks().items() if frames.is_users(each)}
 
     def _callbacks(self) -> dict[str, Any]:
         """Lists those that decide something. The others hold a bar or a connection."""

@@ -117,6 +117,9 @@ class Variables:
             own = {name: each for name, each in own.items() if isinstance(each, int | float)}
         return "attributes", own | weights
 
+    def holders(self) -> dict[str, Any]:
+        return {k: v for k, v in self._values().items() if not (isinstance(v, torch.nn.Module) or self._is_weights(v))}
+
     def state(self) -> dict[str, Any]:
         """Gives those that have changed since the loop began."""
         return {

@@ -107,7 +107,7 @@ class SharedLoop:
             raise InputError("job.batches belongs inside a loop over job.epochs")
         head, is_shared = (frame := frames.looping()).f_lasti, self._worker.is_shared
         loop = WatchedLoop(frame, _loop_of(frame, "job.batches"), self._model, is_shared=is_shared)
-        call.replica.take_loss = loop.loss
+        call.replica.take_loss, call.replica.holders = loop.loss, loop.holders
         call.replica.reach = Reach(loop.schedulers, apart=loop.attributes, has_groups=not loop.rate_follows_index)
         call.replica.schedules.follows_job = bool(loop.counters or loop.schedulers) and not loop.rate_follows_index
         call.replica.schedules.expect_steps(loop.stepped)

@@ -4,7 +4,7 @@ A buffer that a module's `forward` changes is tried on that module's last inputs
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,17 @@ from psserver.torch.tensors import Tensors
 _WATCHED_BATCHES, _CHANGES = 32, 3  # a moving average may begin as a copy, so its first change says little
 _SMALL = 1 << 20  # values, up to which a buffer is watched before it has changed
 _MISFIT = 0.1  # of a teacher's change, by its square
+
+
+def blend_toward(students: Iterable[Any], old: Any, new: Any) -> float | None:
+    """Finds the share of the way toward one of these by which a tensor has moved, if it has."""
+    change = (new.double() - old.double()).flatten()
+    for student in students:
+        gap = (student.double() - old.double()).flatten()
+        blend = float(change @ gap / (gap @ gap))
+        if 0 < blend < 1.001 and (change - blend * gap).square().sum() < _MISFIT * (change @ change):
+            return min(1.0, blend)
+    return None
 
 
 class Probe:
@@ -122,12 +133,10 @@ class Probe:
     def _by_fit(self, old: Any, new: Any) -> Rule | None:
         if not new.is_floating_point():
             return Rule(idl.Rule.SUM) if new.dtype != torch.bool and bool((new >= old).all()) else None
-        change = (new.double() - old.double()).flatten()
         taught = (p for p in self._tensors.places if p.is_statistic or isinstance(p.tensor, torch.nn.Parameter))
         others = (place.tensor.detach() for place in taught if place.tensor.shape == new.shape)
-        for student in (each for each in others if each.data_ptr() != new.data_ptr() and each.device == new.device):
-            gap = (student.double() - old.double()).flatten()
-            blend = float(change @ gap / (gap @ gap))
-            if 0 < blend < 1.001 and (change - blend * gap).square().sum() < _MISFIT * (change @ change):
-                return Rule(idl.Rule.BLEND, min(1.0, blend))
+        students = (each for each in others if each.data_ptr() != new.data_ptr() and each.device == new.device)
+        if (blend := blend_toward(students, old, new)) is not None:
+            return Rule(idl.Rule.BLEND, blend)
+        change = new.double() - old.double()
         return Rule(idl.Rule.SUM) if not new.ndim and float(change) == round(float(change)) else None

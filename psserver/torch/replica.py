@@ -12,10 +12,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from psserver.optim import merge
 from psserver.optim.carry import Rule
 from psserver.tensors.layout import Array
+from psserver.torch.freezing import Freezing
 from psserver.torch.hyperparameters import Hyperparameters, Reach, Record
 from psserver.torch.optimizers import Optimizers
 from psserver.torch.probe import Probe
 from psserver.torch.schedules import Schedules
+from psserver.torch.shadows import AverageWatch, Holders
 from psserver.torch.tensors import Tensors
 
 
@@ -31,7 +33,10 @@ class TorchReplica(Tensors):
         super().__init__(model, optimizers)
         self.take_loss: Callable[[], float | None] = lambda: None
         self.reach = Reach()
+        self.holders: Holders | None = None  # of what may follow the weights at this copy's own pace
         self.hyperparameters: Hyperparameters
+        self.freezing: Freezing
+        self._averages: AverageWatch | None = None
         self._probe = Probe(self)
         self._after_batch: Callable[[], None]
         self._norms: dict[Any, float | None] = {}  # with their own momentum
@@ -43,8 +48,12 @@ class TorchReplica(Tensors):
         self._norms = {each: each.momentum for each in norms if (each.momentum or 0) < merge.SHARED_BLEND}
         self.schedules.begin_epoch()
         self.hyperparameters = Hyperparameters(self.optimizers.groups(), self.model, self.reach, is_shared=is_shared)
+        known = {id(each) for each in self._parameters() if each.is_floating_point()}
+        parameters = {place.name: place.tensor for place in self.places if id(place.tensor) in known}
+        self.freezing = Freezing(parameters, is_shared=is_shared)
+        self._averages = AverageWatch(self.holders, self.model) if is_shared and self.holders else None
         try:
-            with self.optimizers.sharing():
+            with self.optimizers.sharing(), contextlib.closing(self.freezing):
                 yield
         finally:
             self._share_norms(is_shared=False)
@@ -67,6 +76,9 @@ class TorchReplica(Tensors):
         self.touch()
         has_stepped = self.schedules.after_batch(shared=self._is_shared)
         self.hyperparameters.after_batch(self._position, with_groups=not has_stepped)
+        self.freezing.after_batch(self._position)
+        if self._averages is not None:
+            self._averages.after_batch()
         self._after_batch()
 
     def end_epoch(self, steps: Sequence[int], records: Sequence[Record]) -> None:

@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 from psserver.client.randomness import Generators
 from psserver.tensors.layout import Array
-from psserver.torch import schedules
+from psserver.torch import schedules, shadows
 from psserver.torch.hyperparameters import of_module
 from psserver.torch.replica import TorchReplica
+from psserver.torch.tensors import fingerprint
 from psserver.torch.values import Decoder, Encoder, put_attributes
 
 
@@ -17,12 +18,19 @@ class Adapter(Protocol):
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
+    def holders(self) -> Mapping[str, Any]:
+        """Lists the user's objects whose tensors its state leaves out."""
+
 
 class LoopState:
     def __init__(self, replica: TorchReplica, adapter: Adapter) -> None:
         self._replica, self._adapter, self._modules = replica, adapter, dict(replica.model.named_modules())
         self._first_attributes = {name: repr(of_module(each)) for name, each in self._modules.items()}
+        self._first_shadows = {name: fingerprint(each) for name, each in self._shadows().items()}
         self.generators: Any = None  # encoded, as they were at the last `encode`
+
+    def _shadows(self) -> dict[str, Any]:
+        return {repr(path): each for path, each in shadows.find(self._adapter.holders, self._replica.model).items()}
 
     def decode(self, value: Any, fetch: Callable[[str], Array | None] = lambda _: None) -> Any:
         """Decodes a value, with its tensors on this copy's device."""
@@ -38,6 +46,7 @@ class LoopState:
             "modules": {name: own for name, own in attributes.items() if repr(own) != self._first_attributes[name]},
             "schedulers": list(map(schedules.state_of, self._replica.schedules.all)),
             "settings": self._replica.optimizers.settings(),
+            "shadows": {k: v for k, v in self._shadows().items() if fingerprint(v) != self._first_shadows.get(k)},
         }
         self.generators = Encoder().encode(Generators().states())
         return (encoder := Encoder(attaches=True)).whole(loop), encoder.attachments
@@ -49,3 +58,6 @@ class LoopState:
         for scheduler, state in zip(self._replica.schedules.all, loop["schedulers"], strict=True):
             schedules.restore(scheduler, state)
         self._replica.optimizers.take_settings(loop["settings"])
+        for name, tensor in self._shadows().items():
+            if (kept := loop.get("shadows", {}).get(name)) is not None and kept.shape == tensor.shape:
+                tensor.copy_(kept)

@@ -15,6 +15,9 @@ from psserver.torch.spans import Span
 from psserver.torch.totals import Totals
 from psserver.torch.values import Decoder, Encoder
 
+# What a stored tally may lack.
+_UNCHANGED: dict[str, Any] = {"numbers": {}, "batches": 0, "freezing": {"frozen": {}, "trained": []}}
+
 
 class Step(NamedTuple):
     position: int  # among the span's updates
@@ -77,17 +80,20 @@ class Steps:
         numbers = self._replica.hyperparameters.record
         record = {"totals": self._totals.record(), "steps": steps, "note": self.note, "batches": self._batches}
         samples, self._samples = self._samples, 0
-        return Counted(samples, _encoded(record | {"numbers": numbers}), _encoded(numbers) if numbers else None)
+        record |= {"numbers": numbers, "freezing": self._replica.freezing.record()}
+        return Counted(samples, _encoded(record), _encoded(numbers) if numbers else None)
 
     def combine(self, records: Sequence[dict[str, Any]]) -> tuple[int, list[dict[str, Any]]]:
         """Leaves the loop as all copies' tallies say. Returns the epoch's batches, and their notes, earliest first."""
         replica, places = self._replica, range(len(self._replica.schedules.all))
+        records = [_UNCHANGED | record for record in records]
         steps = [sum(record["steps"][place] for record in records) for place in places]
-        replica.end_epoch(steps, [record.get("numbers", {}) for record in records])
+        replica.end_epoch(steps, [record["numbers"] for record in records])
+        replica.freezing.combine([(record["batches"], record["freezing"]) for record in records])
         self._totals.combine([record["totals"] for record in records])
         self.has_trained = True
         notes = sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])
-        return max((record.get("batches", 0) for record in records), default=0), notes
+        return max((record["batches"] for record in records), default=0), notes
 
 
 def _encoded(value: Any) -> bytes:

@@ -49,6 +49,7 @@ class WatchedLoop:
         self._recurrences, self._expected = Recurrences(frame, loop), dict[str, Any]()
         self.attributes = {getattr(node, "attr", "") for node in source.stores_in(loop)}  # that it assigns
         self.rate_follows_index = self._body.rate_follows_index
+        self._names = source.names_in(loop.body)
         self.schedulers = [each for each in values.values() if _is_own_scheduler(each)]
         self.stepped = list(self._existing(self._body.stepped).values())
         self._before: dict[str, Any] = {}
@@ -81,6 +82,13 @@ class WatchedLoop:
     def _existing(self, expressions: Iterable[str]) -> dict[str, Any]:
         values = {text: frames.read_or(self._frame, text, _ABSENT) for text in sorted(expressions)}
         return {text: value for text, value in values.items() if value is not _ABSENT}
+
+    def holders(self) -> dict[str, Any]:
+        """Lists the objects that the loop names, but for modules."""
+        scope = {**self._frame.f_globals, **self._frame.f_locals}
+        return {
+            name: scope[name] for name in self._names & scope.keys() if not isinstance(scope[name], torch.nn.Module)
+        }
 
     def limit(self, length: int | None) -> int | None:
         """Finds the number of batches after which the loop breaks, if it does so by a count."""

@@ -1,5 +1,6 @@
 """Lightning."""
 
+import copy
 import csv
 from pathlib import Path
 
@@ -110,3 +111,17 @@ class Cooling(lightning.Callback):
 def lightning_warm_up_and_annealing_in_hooks():
     _, figures = fit(module := Warming(), max_epochs=5, callbacks=[cooling := Cooling()])
     return figures | {"counted": (module.seen, cooling.batches), "temperature": near(module.temperature, 1e-9)}
+
+
+class Averaging(lightning.Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = copy.deepcopy(module.line)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.average.weight.data.lerp_(module.line.weight.data, 0.01)
+
+
+@script(refusal="Averaging keeps a moving average", killed_in=4, repeats=False)
+def lightning_average_in_a_callback():
+    _, figures = fit(Line(), max_epochs=5, callbacks=[averaging := Averaging()])
+    return figures | {"average": near(averaging.average.weight, 0.15)}

@@ -115,6 +115,60 @@ def gan():
     return {"mean": near(maker(X.to(DEVICE)).mean(), 1.0)}
 
 
+@script(killed_in=3)
+def two_models_that_are_frozen_in_turns():
+    """Each learns slowly enough for the error to show whether all copies' steps have counted."""
+    models = [line(), line()]
+    job = join(models, optimizers := [optim.SGD(each.parameters(), 0.004) for each in models])
+    for _ in job.epochs(6):
+        for x, y in job.batches(loader()):
+            for place, model in enumerate(models):
+                model.requires_grad_(True)
+                models[1 - place].requires_grad_(False)
+                step(model, optimizers[place], x, y)
+    return {"first": error(models[0], 0.04), "second": error(models[1], 0.04)}
+
+
+def with_a_switch(is_due, wants_gradient):
+    (model := line()).bias.requires_grad_(not wants_gradient)
+    job, count = join(model, optimizer := optim.SGD(model.parameters(), 0.03)), 0
+    for _ in job.epochs(5):
+        for x, y in job.batches(loader()):
+            if is_due(count):
+                model.bias.requires_grad_(wants_gradient)
+            step(model, optimizer, x, y)
+            count += 1
+    return {"error": error(model), "wants a gradient": model.bias.requires_grad}
+
+
+script("frozen_from_a_step_on")(lambda: with_a_switch(lambda count: count >= 140, False))
+script("frozen_at_one_step", refusal="freezes bias at a step")(lambda: with_a_switch(lambda count: count == 125, False))
+script("thawed_in_mid_epoch", refusal="thaws bias")(lambda: with_a_switch(lambda count: count >= 80, True))
+
+
+class Shadow:
+    def __init__(self, model):
+        self.tensors = [each.detach().clone() for each in model.parameters()]
+
+    def update(self, model, blend):
+        for slow, fast in zip(self.tensors, model.parameters(), strict=True):
+            slow.lerp_(fast.detach(), blend)
+
+
+def with_a_shadow(blend):
+    job = join(model := line(), optimizer := optim.SGD(model.parameters(), 0.05))
+    shadow = Shadow(model)
+    for _ in job.epochs(5):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+            shadow.update(model, blend)
+    return {"shadow": near(shadow.tensors[0], 0.15)} if blend < 1 else {"error": error(model)}
+
+
+script("average_in_a_plain_object", refusal="shadow keeps a moving average", killed_in=4)(lambda: with_a_shadow(0.01))
+script("last_weights_in_a_plain_object")(lambda: with_a_shadow(1.0))
+
+
 @script()
 def embedding_of_which_few_rows_are_touched():
     model, ids = nn.Embedding(4096, 1).to(DEVICE), torch.arange(480) % 40 * 100
