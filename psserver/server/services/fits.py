@@ -259,11 +259,15 @@ class FitsService:
                     gevent.sleep(1)
                 self._checkpoints.remove_older()
                 self._results.write_progress()
-            elif self._job.durable and decision.attachments:
-                self._checkpoints.save(again=True)  # the log's next record refers to them
+            elif self._job.durable and (decision.attachments or self._were_weights_replaced()):
+                # The log's next record refers to those. From its last, the chief would change the weights again.
+                self._checkpoints.save(again=True)
             else:
                 self._checkpoints.hurry()  # so that a crash seldom repeats an epoch that callbacks have seen
         self._lifecycle.notify()
+
+    def _were_weights_replaced(self) -> bool:
+        return (weights := self._store.shard.weights).replaced == weights.version.step
 
     def _write_result(self, record: SavedFit) -> None:
         header, weights = self._checkpoints.header(self._store.layout, record), list(self._role.snapshot().arrays)
