@@ -72,6 +72,7 @@ struct Section {
   3: Codec codec = Codec.RAW,
   4: optional bool by_rows,      // it begins with a bit for each row of a matrix, and has only the marked rows' values
   5: optional bool corrects,     // in a download that is `exact`: it turns the values at `have` into the ps's own
+  6: optional bool by_values,    // with by_rows: each value of the tensor counts as a row
 }
 
 // Sections lie back to back. A call carries its blob's last piece, after `stage`

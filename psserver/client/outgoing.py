@@ -1,7 +1,7 @@
 """An upload on its way from arrays to messages: clipped, cut into slices and encoded. One thread at a time."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import idl
@@ -31,6 +31,7 @@ class Outgoing(NamedTuple):
     tally: idl.Tally | None = None
     carried: list[idl.Carry] | None = None
     is_last: bool = False  # of a worker's deltas, so that no later one would bring what a codec left out
+    pruned: Set[int] = frozenset()  # the tensors of a round whose weights of 0 are to stay so
 
 
 @contextlib.contextmanager
@@ -79,11 +80,14 @@ class Packer:
             if outgoing.round is None:
                 encoded, residuals = encoder.encode(own, sent, outgoing.kind)
             else:
-                encoded, residuals = encode_in_place(own, sent, codec, is_last=outgoing.is_last), {}
+                encoded, residuals = (
+                    encode_in_place(own, sent, codec, is_last=outgoing.is_last, pruned=outgoing.pruned),
+                    {},
+                )
             blob, staged = blobs.pack(encoded, reply=False)
             fields: dict[str, Any] = outgoing._asdict()
             fields.update(base=outgoing.base and outgoing.base.message(), rows=rows.pack(ids))
-            del fields["arrays"], fields["is_last"]
+            del fields["arrays"], fields["is_last"], fields["pruned"]
             packed.uploads.append((idl.Upload(sequence=sequence, blob=blob, **fields), staged))
             packed.residuals.append(residuals)
         return packed

@@ -24,7 +24,8 @@ from psserver.client.snapshot import Snapshot
 from psserver.errors import Diverged, InputError
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Version, check_values
-from psserver.wire.codecs import LOSSY
+from psserver.wire.codecs import LOSSY, LOW_BIT
+from psserver.wire.codecs.pruning import is_pruned
 
 _WORTH_A_DIGEST = 1024  # bytes
 
@@ -182,7 +183,10 @@ class RoundDriver:
             if snapshot is None or snapshot.version != Version.of(self._plan.version):
                 snapshot = session.download()
             self._base = snapshot
-            self.load(list(snapshot.values()))
+            self.load(weights := list(snapshot.values()))
+            for position, residual in self._residuals.items():
+                if not weights[position].all():  # they were pruned meanwhile
+                    residual *= weights[position] != 0
             self._replica.add(self._residuals)
             self._residuals = {}
             self._replica.take_loss()
@@ -251,6 +255,8 @@ class RoundDriver:
         except InputError as error:
             self._diverged(outgoing, f"the update of {error}")
             return None
+        if session.codec in LOW_BIT:
+            outgoing = outgoing._replace(pruned={p for p, values in deltas.items() if is_pruned(old[p], values)})
         is_usual = session.latest is not None and not (outgoing.is_last and session.codec in LOSSY)
 
         def add_base() -> None:

@@ -302,6 +302,9 @@ class Shard:
             self._agreement.note_jump(
                 position, arrays[position], self.weights.arrays[position], self._velocity[position]
             )
+            if not arrays[position].all():  # weights that were pruned are to rest at 0
+                self._velocity[position] = self._velocity[position] * (arrays[position].reshape(-1) != 0)
+                self._lent.pop(position, None)
         self.weights = self.weights.successor(arrays, replaced=True)
 
     def _lend(self, position: int) -> Array:

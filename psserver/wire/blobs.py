@@ -57,6 +57,13 @@ def encode_change(position: int, new: Array, old: Array, codec: int) -> Encoded:
     return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec))
 
 
+def encode_moved(position: int, change: Array, codec: int) -> Encoded:
+    """Encodes the values of a change that are not 0, so that the others stay so."""
+    encoded = encode(position, change[marks := change != 0], codec, marks=marks.reshape(-1))
+    encoded.section.by_values = True
+    return encoded
+
+
 def encode_corrections(position: int, exact: Array, near: Array) -> Encoded:
     corrections.write(exact.ravel(), near.ravel(), writer := SectionWriter())
     return _sealed(writer, idl.Section(tensor=position, size=0, codec=idl.Codec.LOSSLESS, corrects=True))
@@ -73,6 +80,7 @@ def _is_change(section: idl.Section) -> bool:
 
 def read_into(out: Array, section: idl.Section, data: Array) -> None:
     reader, codec = SectionReader(data), CODECS[section.codec]
+    out = out.reshape(-1) if section.by_values else out
     if section.corrects:
         corrections.read(reader, out.reshape(-1))
     elif not section.by_rows:
@@ -84,7 +92,7 @@ def read_into(out: Array, section: idl.Section, data: Array) -> None:
 
 
 def sent_by_rows(sections: Sequence[idl.Section]) -> set[int]:
-    return {section.tensor for section in sections if section.by_rows}
+    return {section.tensor for section in sections if section.by_rows and not section.by_values}
 
 
 def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[idl.Piece]]:
@@ -211,7 +219,7 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}, which no lossy codec may carry")
         if section.corrects and not (repeats and tensor.tolerates_loss and section.codec == idl.Codec.LOSSLESS):
             raise PSError(f"the blob corrects tensor {tensor.name!r}, which only a download with `have` can")
-        if section.by_rows and (len(tensor.shape) != 2 or section.codec == idl.Codec.RAW):
+        if section.by_rows and (not (len(tensor.shape) == 2 or section.by_values) or section.codec == idl.Codec.RAW):
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}; only a compressed matrix travels by rows")
         if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):
             raise PSError(

@@ -16,6 +16,7 @@ from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs, rows
 from psserver.wire.blobs import Encoded
 from psserver.wire.codecs import ADDITIVE, LOW_BIT
+from psserver.wire.codecs.pruning import is_pruned
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
 _SETTLED = 1e-3  # of the mean square of a round's new rows: what the view may lack of any other
@@ -156,6 +157,8 @@ class SharedView:
 
     def _change(self, weights: PublishedWeights, position: int, codec: int, stride: int) -> Encoded:
         new, view, rows = weights.arrays[position], self.view[position], _rows_since(weights, position, self._step)
+        if rows is None and codec in LOW_BIT and is_pruned(new, view):
+            return blobs.encode_moved(position, new - view, codec)
         if rows is None and codec in LOW_BIT:
             return blobs.encode_change(position, new, view, codec)
         marks = _unsettled(change := new - view, rows)

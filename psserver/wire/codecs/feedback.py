@@ -3,14 +3,14 @@
 Invariant: accepted uploads, as decoded, plus the residual equal the values given for them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
 import idl
 from psserver.tensors.layout import Array, Layout, check_values
 from psserver.wire import blobs
-from psserver.wire.codecs import LOSSY, TopK
+from psserver.wire.codecs import LOSSY, LOW_BIT, TopK
 from psserver.wire.codecs.planes import SectionReader
 
 _FEWEST_ROWS, _SAMPLED_ROWS = 1024, 64
@@ -46,14 +46,18 @@ class UploadEncoder:
 
 
 def encode_in_place(
-    layout: Layout, arrays: Mapping[int, Array], codec: int, *, is_last: bool = False
+    layout: Layout, arrays: Mapping[int, Array], codec: int, *, is_last: bool = False, pruned: Set[int] = frozenset()
 ) -> list[blobs.Encoded]:
     """Encodes a round's delta, whose sender keeps the residual. The arrays become what the ps will decode."""
     encoded = []
     for position, values in arrays.items():
         own = blobs.codec_for(layout[position], codec)
         marks = _touched_rows(values, exactly=is_last or own not in LOSSY) if layout[position].tolerates_loss else None
-        encoded.append(item := blobs.encode(position, values if marks is None else values[marks], own, marks=marks))
+        if marks is None and own in LOW_BIT and position in pruned:
+            item = blobs.encode_moved(position, values, own)
+        else:
+            item = blobs.encode(position, values if marks is None else values[marks], own, marks=marks)
+        encoded.append(item)
         if own in LOSSY:
             values.fill(0)
             blobs.read_into(values, item.section, item.joined())

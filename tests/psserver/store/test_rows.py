@@ -13,6 +13,7 @@ from psserver.tensors import buffers
 from psserver.tensors.layout import Layout, Tensor, Version
 from psserver.wire import blobs
 from psserver.wire.codecs.feedback import encode_in_place
+from psserver.wire.codecs.pruning import is_pruned
 
 LAYOUT = Layout([Tensor("table", (6400, 16), "float32"), Tensor("base", (999,), "float32", idl.Role.FROZEN)])
 
@@ -73,3 +74,27 @@ def test_rows_that_each_worker_moves_alone_have_their_momentum_from_the_start(sp
         (delta := np.zeros((6400, 16), np.float32))[row] = 1
         shard.hold(Update(1, {0: delta}, idl.Kind.DELTA, sparse=sparse), 0.5)
     assert shard.momenta(0.1, 0.5)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.RAW, idl.Codec.INT4, idl.Codec.INT2])
+def test_pruned_weights_rest_at_zero_in_the_ps_and_in_the_view(codec):
+    shard, encoder, random = new_shard(), downloads.encoder_for(codec), np.random.default_rng(1)
+    sections = downloads.raw_sections if codec == idl.Codec.RAW else encoder.sections
+    mask = random.random((6400, 16)) < 0.5
+    shard.hold(Update(1, {0: np.ones((6400, 16), np.float32)}, idl.Kind.DELTA), 1.0)
+    shard.merge(0.5)
+    shard.replace(Update(1, {0: shard.weights.arrays[0] * mask}, idl.Kind.PARAMETERS))
+    held = [array for _, array in sorted(decoded(sections(shard.weights, idl.Download(codec=codec)))[0].items())]
+    for step in range(2, 6):
+        delta = random.normal(size=mask.shape).astype(np.float32) * mask
+        assert is_pruned(held[0], delta)
+        arrays, size = decoded(encoded := encode_in_place(LAYOUT, {0: delta}, codec, pruned={0}))
+        assert not blobs.sent_by_rows([encoded[0].section])
+        assert codec != idl.Codec.INT2 or size < 0.07 * delta.nbytes
+        shard.hold(Update(1, arrays, idl.Kind.DELTA), 1.0)
+        shard.merge(0.5)
+        request = idl.Download(codec=codec, have=Version(1, step).message(), by_rows=True)
+        held[0] = decoded(sections(shard.weights, request), held)[0][0]
+        for weights in (shard.weights.arrays[0], held[0]):
+            np.testing.assert_array_equal(weights != 0, mask)
+    assert np.corrcoef(held[0].ravel(), shard.weights.arrays[0].ravel())[0, 1] > 0.98

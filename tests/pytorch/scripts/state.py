@@ -146,6 +146,22 @@ script("frozen_at_one_step", refusal="freezes bias at a step")(lambda: with_a_sw
 script("thawed_in_mid_epoch", refusal="thaws bias")(lambda: with_a_switch(lambda count: count >= 80, True))
 
 
+@script()
+def pruned_between_two_epochs():
+    model, zeros = nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 1)).to(DEVICE), []
+    job, weight = join(model, optimizer := optim.SGD(model.parameters(), 0.01)), model[0].weight
+    for epoch in job.epochs(5):
+        if epoch == 2:
+            weight.data *= weight.abs() > weight.abs().median()
+        for x, y in job.batches(loader()):
+            optimizer.zero_grad()
+            loss_of(model, x, y).backward()
+            weight.grad *= weight != 0
+            optimizer.step()
+        zeros.append(int((weight == 0).sum()))
+    return {"error": error(model, 0.03), "zeros": zeros}
+
+
 class Shadow:
     def __init__(self, model):
         self.tensors = [each.detach().clone() for each in model.parameters()]
