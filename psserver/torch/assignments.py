@@ -100,9 +100,9 @@ def _in_scope(scope: ast.AST, of_class: str | None) -> Iterator[tuple[str, Assig
         elif isinstance(node, ast.AugAssign):
             stores.append(_Store(node.target, ast.BinOp(node.target, node.op, node.value), tests, block))
         elif isinstance(node, ast.Assign):
-            targets = [each for target in node.targets for each in getattr(target, "elts", [target])]
-            stores += [_Store(target, node.value, tests, block) for target in targets]
-            beside[block] |= {each.attr for each in targets if isinstance(each, ast.Attribute)}
+            pairs = [pair for target in node.targets for pair in _unpacked(target, node.value)]
+            stores += [_Store(*pair, tests, block) for pair in pairs]
+            beside[block] |= {each.attr for each, _ in pairs if isinstance(each, ast.Attribute)}
         elif isinstance(node, ast.Expr):
             beside[block] |= {""} if "register_buffer(" in ast.unparse(node) else set()
         elif not isinstance(node, ast.expr):
@@ -118,6 +118,12 @@ def _in_scope(scope: ast.AST, of_class: str | None) -> Iterator[tuple[str, Assig
         is_cyclic = operation == SUM and (text in reset or isinstance(getattr(value, "op", None), ast.Mod))
         is_plain, is_to_self = is_alone or isinstance(value, ast.Constant), text == f"self.{key}"
         yield key, Assignment(of_class, is_to_self, operation, is_plain, is_cyclic, frozenset(beside[block]))
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    targets, values = getattr(target, "elts", [target]), getattr(value, "elts", ())
+    is_paired = isinstance(target, ast.Tuple) and len(targets) == len(values)
+    return list(zip(targets, values if is_paired else [value] * len(targets), strict=True))
 
 
 def _key_of(target: ast.expr) -> object:
