@@ -128,7 +128,7 @@ def _run(workers: int, *arguments: object) -> dict[str, Any]:
 
 def measure(name: str) -> str:
     if name in ("arrays", "pipeline", "loader"):
-        epoch = _run(0, name, 2)["epoch"]
+        epoch = _run(0, name, 4)["epoch"]  # the median of three, as one may meet a stall
         run = cluster.script(__file__, ["script", name, _EPOCHS], cluster.Machines((1,) * 4, 100), **_THREADS)
         times = f"an epoch {run['epoch']:.2f} s against {epoch:.2f}, the call's end {run['end']:.2f} s"
         return f"{_EPOCHS * epoch / run['seconds']:.2f} times one machine's samples a second ({times})"
