@@ -23,6 +23,7 @@ from psserver.client.slots import SlotKeeper, SlotSender
 from psserver.client.snapshot import Snapshot
 from psserver.errors import Diverged, InputError
 from psserver.tensors import buffers
+from psserver.tensors.heap import HeapTrimmer
 from psserver.tensors.layout import Array, Version, check_values
 from psserver.wire.codecs import LOSSY, LOW_BIT
 from psserver.wire.codecs.pruning import is_pruned
@@ -92,6 +93,7 @@ class RoundDriver:
         self.slots = SlotKeeper(
             session, replica, sum(self._layout[p].nbytes for p in self._layout.trainable), clock, sender
         )
+        self._heap = HeapTrimmer()
         self._plan: idl.RoundPlan
         self._ends_at = 0.0
         self._base: Snapshot
@@ -245,6 +247,7 @@ class RoundDriver:
         """Runs beside the step. It turns the weights in `outgoing` into the delta, and then into the changes."""
         session, cpu, old = self._session, time.thread_time(), list(self._base.values())
         deltas = {position: outgoing.arrays[position] for position in self._layout.trainable}
+        self._heap.trim_if_grown()
         for position, values in deltas.items():
             values -= old[position]
         try:
