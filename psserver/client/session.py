@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
@@ -79,6 +80,8 @@ class Session:
         self.control = self.open_channel()  # small calls, which must not queue behind a blob
         self._sequence = 0
         self._uploading = threading.Lock()
+        if device is not None:
+            _of_workers.add(self)
 
     def open_channel(self) -> Channel:
         self._channels.append(Channel(self._target, self._greet))
@@ -265,15 +268,32 @@ class Session:
             self.latest, self.known = snapshot, {position: arrays[position] for position in self.known}
         return snapshot
 
+    def abandon_calls(self) -> None:
+        """Makes the call that runs fail, and all later ones but the goodbye."""
+        for channel in self._channels:
+            if channel is not self.control:
+                channel.close()
+
     def close(self, report: idl.Report | None = None, *, finish: bool = True) -> None:
         """Says goodbye. With `finish`, queued calls are completed first; otherwise they fail."""
         if self.main.is_inherited:
             return
         self._queue.close(finish=finish)
-        for channel in self._channels:
-            if channel is not self.control:
-                channel.close()
+        self.abandon_calls()
         with contextlib.suppress(PSError):  # a ps that misses the goodbye lets the session expire
             spans = self.stopwatch.take_spans()
             self.control.run(lambda c: c.call("leave", session=self.id, report=report, spans=spans), patience=0)
         self.control.close()
+
+
+_of_workers: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _abandon_workers_calls() -> None:
+    """Lets a process end while an exchange waits for a dead ps. The job redoes a worker's work, but not a client's."""
+    for session in list(_of_workers):
+        session.abandon_calls()
+
+
+# Python joins the executors' threads before it calls what `atexit` holds. This hook is theirs, and ours runs first.
+threading._register_atexit(_abandon_workers_calls)  # type: ignore[attr-defined]
