@@ -89,3 +89,22 @@ def test_worker_that_catches_up_keeps_the_mean_squares_and_drops_the_momentum(da
     worker.replica.drop_momentum()
     assert not any(map(np.any, momentums))
     np.testing.assert_array_equal(worker.replica.squares(), squares)
+
+
+@pytest.mark.parametrize("given", ["a merge", "new weights", "missed training"])
+def test_ftrl_goes_on_from_weights_that_others_have_trained(data, given):
+    job = Job(f"{models.__file__}:small_relu", mode="rounds", optimizer="ftrl")
+    worker = RoundTrainer(job, *definition.for_job(job, data), Optimizer("ftrl", 1e-5, l2=0.1))
+    replica, batch = worker.replica, worker.batch(data.train[:20])
+    worker.warm_up([20], 2)
+    replica.write(dict(enumerate(worker.weights.read())))
+    if given == "missed training":
+        replica.drop_momentum()
+    else:
+        worker.train(batch, 0, 2)
+        changes = {position: np.full_like(array, 0.01) for position, array in enumerate(worker.weights.read())}
+        (replica.add if given == "a merge" else replica.write)(changes)
+    before = [array.copy() for array in worker.weights.read()]
+    worker.train(batch, 1, 1 if given == "missed training" else 2)
+    for now, then in zip(worker.weights.read(), before, strict=True):
+        np.testing.assert_allclose(now, then, atol=1e-4)

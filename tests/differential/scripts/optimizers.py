@@ -4,6 +4,7 @@ import tempfile
 from functools import partial
 
 import keras
+import numpy as np
 from keras import optimizers
 from keras.optimizers import schedules
 
@@ -30,6 +31,24 @@ def built_in(name):
 
 for name in (name for name in _RATES if hasattr(optimizers, name)):
     script(name, killed_in=4)(partial(built_in, name))
+
+
+@script(killed_in=4)
+def sparse_ftrl():
+    """Ids below 100 matter, those up to 200 do not, and the rest never occur."""
+    random = np.random.default_rng(0)
+    ids, truth = random.integers(200, size=(1920, 4)), np.r_[random.normal(size=100), np.zeros(100)]
+    y = truth[ids].sum(1, keepdims=True) + random.normal(0, 0.1, (1920, 1))
+    given = keras.Input((4,), dtype="int32")
+    model = keras.Model(given, keras.ops.sum(keras.layers.Embedding(300, 1)(given), 1))
+    model.compile(optimizers.Ftrl(0.5, l1_regularization_strength=0.3), "mse")
+    fit(model, ids, y, 32, 6, 0)
+    table = model.get_weights()[0].ravel()
+    return {
+        "error": near(error(model, ids, y), 0.003),
+        "is sparse": bool(np.mean(abs(table[100:200]) < 1e-6) > 0.5),
+        "unseen": near(abs(table[200:]).max(), 1e-3),
+    }
 
 
 def climb(optimizer, epochs=4):
