@@ -1,11 +1,13 @@
 """Reads and sets the variables of the user's function while it waits for the next batch or epoch."""
 
+import contextlib
 import copy
 import ctypes
 import dis
+import functools
 import inspect
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -45,11 +47,18 @@ def read(frame: FrameType, expression: Any, **more: Any) -> Any:
     return eval(expression, frame.f_globals, {**frame.f_locals, **more} if more else frame.f_locals)
 
 
-def read_or(frame: FrameType, expression: Any, default: Any) -> Any:
-    try:
-        return read(frame, expression)
-    except (NameError, AttributeError, LookupError):
-        return default
+def existing(frame: FrameType, expressions: Iterable[str]) -> dict[str, Any]:
+    """Reads those of these expressions that have a value by now."""
+    values = {}
+    for text in sorted(expressions):
+        with contextlib.suppress(NameError, AttributeError, LookupError):
+            values[text] = read(frame, compiled(text))
+    return values
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(expression: str) -> Any:
+    return compile(expression, "<loop>", "eval")
 
 
 def assign(frame: FrameType, target: str, value: Any) -> None:

@@ -19,7 +19,6 @@ _FUNCTIONS = re.compile(
     r"min|max|abs|int|float|bool|round|len|pow|math\.\w+|(np|numpy)\.(exp|log|sqrt|cos|power|m..imum|clip|interp)"
 )
 _VALUES, _COUNT = "__values", "__count"
-_ABSENT = object()
 
 
 def _is_scalar(value: object) -> bool:
@@ -86,7 +85,6 @@ class Recurrences:
 
     def __init__(self, frame: FrameType, loop: ast.For) -> None:
         self._frame, self._loop, self._excluded = frame, loop, frozenset[str]()
-        self._texts = {text: compile(text, "<loop>", "eval") for text in self._slice()[0]}
         self._first = self._present()
         self._values, self._position = dict(self._first), 0
         self._exclude({text for text, value in self._first.items() if not _is_scalar(value)})
@@ -95,8 +93,7 @@ class Recurrences:
         return _slice_of(self._loop, self._excluded)
 
     def _present(self) -> dict[str, Any]:
-        values = {text: frames.read_or(self._frame, self._texts[text], _ABSENT) for text in self._slice()[0]}
-        return {text: value for text, value in values.items() if value is not _ABSENT}
+        return frames.existing(self._frame, self._slice()[0])
 
     def _exclude(self, texts: Set[str]) -> None:
         self._excluded |= frozenset(texts)
@@ -127,7 +124,7 @@ class Recurrences:
     def differing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Gives those of these values that the loop does not have."""
         own = self._present()
-        return {k: v for k, v in values.items() if not (_is_scalar(own.get(k, _ABSENT)) and own[k] == v)}
+        return {k: v for k, v in values.items() if not (k in own and _is_scalar(own[k]) and own[k] == v)}
 
     def check(self, expected: Mapping[str, Any]) -> None:
         """Drops those to which a batch has given other values, since they read something that it changes."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,17 +19,14 @@ from psserver.torch.values import is_number
 
 _CHECKED_AT = 8  # batches, after which a module that join was not given shows whether it changes
 _MOST_ENTRIES = 1 << 14  # of an array of sums, which goes with each round
-_ABSENT = object()
 
 
 class WatchedLoop:
     def __init__(self, frame: FrameType, loop: Any, model: Any, *, is_shared: bool) -> None:
         self._frame, self._body = frame, source.body_of(loop)
-        values = self._existing({*self._body.totals, *source.names_in(loop.body)})
+        values = frames.existing(self._frame, {*self._body.totals, *source.names_in(loop.body)})
         found = {
-            text: Total(
-                rule, partial(frames.read, frame, compile(text, "<loop>", "eval")), partial(frames.assign, frame, text)
-            )
+            text: Total(rule, partial(frames.read, frame, frames.compiled(text)), partial(frames.assign, frame, text))
             for text, rule in self._body.totals.items()
             if (isinstance(values.get(text), list) if rule == totals.APPEND else is_number(values.get(text)))
         }
@@ -51,7 +48,7 @@ class WatchedLoop:
         self.rate_follows_index = self._body.rate_follows_index
         self._names = source.names_in(loop.body)
         self.schedulers = [each for each in values.values() if _is_own_scheduler(each)]
-        self.stepped = list(self._existing(self._body.stepped).values())
+        self.stepped = list(frames.existing(self._frame, self._body.stepped).values())
         self._before: dict[str, Any] = {}
         self._others = {
             name: partial(_fingerprints, each, model)
@@ -78,10 +75,6 @@ class WatchedLoop:
                 f"the loop carries {', '.join(states)} from one batch to the next, but the copies take turns with "
                 "the batches; use one worker, or longer windows with no state"
             )
-
-    def _existing(self, expressions: Iterable[str]) -> dict[str, Any]:
-        values = {text: frames.read_or(self._frame, text, _ABSENT) for text in sorted(expressions)}
-        return {text: value for text, value in values.items() if value is not _ABSENT}
 
     def holders(self) -> dict[str, Any]:
         """Lists the objects that the loop names, but for modules."""
@@ -152,7 +145,7 @@ class WatchedLoop:
 
     def note(self) -> dict[str, Any]:
         """Gives the counters and flags as the loop breaks."""
-        return {"variables": self._existing({*self.counters, *self._body.flags, *self._expected})}
+        return {"variables": frames.existing(self._frame, {*self.counters, *self._body.flags, *self._expected})}
 
     def end(self, batches: int, notes: list[dict[str, Any]]) -> None:
         """Leaves the variables as so many batches would have, or as the first copy that broke off had them."""
