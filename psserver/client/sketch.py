@@ -1,5 +1,6 @@
 """Short stand-ins for arrays, by which copies and launches compare their data. `signature.py` reads them."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,11 +17,20 @@ _PROJECTIONS = 3
 _BLOCK_VALUES, _WIDTH = 1 << 22, 4093  # a prime, so that columns do not line up with it
 
 
+@functools.lru_cache(2)
+def _normals(rows: int) -> Array:
+    return np.random.RandomState(0).standard_normal((rows, _PROJECTIONS))
+
+
+def _directions(start: int, stop: int) -> Array:
+    """Gives rows of one fixed stream of random numbers. Drawing them anew would cost more than a batch's sketch."""
+    return _normals(1 << max(stop, _WIDTH * 2).bit_length())[start:stop]
+
+
 def _of_blocks(blocks: Iterable[Array]) -> Sketch:
     """Digests the values exactly, and projects the floats, which two processors may round differently."""
     digest, square, projections, shape = xxhash.xxh3_64(), 0.0, np.zeros(_PROJECTIONS), list[int]()
-    draws, is_float = np.random.RandomState(0), False
-    across = draws.standard_normal((_WIDTH, _PROJECTIONS))
+    drawn, is_float = _WIDTH, False
     for block in blocks:
         shape = [shape[0] + len(block), *shape[1:]] if shape else list(block.shape)
         values, is_float = block.ravel(), block.dtype.kind == "f"
@@ -31,9 +41,10 @@ def _of_blocks(blocks: Iterable[Array]) -> Sketch:
         if is_float:
             padded = np.zeros(math.ceil(len(values) / _WIDTH) * _WIDTH)
             np.copyto(padded[: len(values)], values, where=np.isfinite(values))
-            rows = padded.reshape(-1, _WIDTH) @ across
+            rows = padded.reshape(-1, _WIDTH) @ _directions(0, _WIDTH)
             square += float(padded @ padded)
-            projections += (rows * draws.standard_normal(rows.shape)).sum(0)
+            projections += (rows * _directions(drawn, drawn + len(rows))).sum(0)
+            drawn += len(rows)
     digest.update(repr(shape).encode())
     return [digest.hexdigest(), *([shape, math.sqrt(square), *projections.tolist()] if is_float else ())]
 
