@@ -1,5 +1,6 @@
 """Chooses the length and the codec of a round from the forecast of each worker's speed and link. It has no clock."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _LATENCY = 0.01  # seconds of an exchange that no codec shortens
 _ROOM_ALONE = 1.0  # seconds for an exact exchange; one worker's long rounds cost nothing, as it drifts from nobody
 _LARGEST_RAW = 32 << 20  # bytes of weights; the ps receives every worker's delta at once
 _ALWAYS_RAW = 1 << 16  # bytes of weights, which take no longer than an exchange's latency even at 100 Mbit/s
+_OF_AN_EPOCH = 0.01  # for the int4 exchange that all wait for at its end
 _UPGRADE_MARGIN = 0.6
 _FIRST_PATIENCE = 2  # merges before a more exact codec is tried
 
@@ -94,8 +96,8 @@ class Planner:
             (overhead / _OVERHEAD, "to keep the cost of copying the weights low"),
         )
 
-    def revise_codec(self, paces: Sequence[Pace], most_samples: float) -> None:
-        """After each merge: the most exact codec that does not lengthen the round."""
+    def revise_codec(self, paces: Sequence[Pace], most_samples: float, epoch_samples: float = math.inf) -> None:
+        """After each merge: the most exact codec that does not lengthen the round, or the wait that ends an epoch."""
         self._merges_with_codec += 1
         measured = [pace for pace in paces if pace.seconds_per_bit.count]
         if not self._chooses or not measured or self._merges_with_codec < _FIRST_PATIENCE:
@@ -103,12 +105,14 @@ class Planner:
         seconds = min(max(self._shortest(paces)[0], _SHORT_ENOUGH_SECONDS), _longest(paces, most_samples))
         per_bit = _typical(measured, [pace.seconds_per_bit.mean for pace in measured])
         room = max(seconds / _LAGS_IN_A_ROUND, _LATENCY if len(paces) > 1 else _ROOM_ALONE)
+        int4_room = min(room, max(_OF_AN_EPOCH * epoch_samples / sum(pace.speed for pace in paces), _LATENCY))
         upgrade = _UPGRADE_MARGIN if self._merges_with_codec >= self._patience else -1
 
         def fits(codec: int) -> bool:
             if codec == idl.Codec.RAW and len(paces) > 1 and self._weight_bytes > _LARGEST_RAW:
                 return False
-            return _BITS[codec] * per_bit <= room * (upgrade if _BITS[codec] > _BITS[self.codec] else 1)
+            own_room = int4_room if codec == idl.Codec.INT4 else room
+            return _BITS[codec] * per_bit <= own_room * (upgrade if _BITS[codec] > _BITS[self.codec] else 1)
 
         chosen = next(filter(fits, _LADDER), _LADDER[-1])
         if _BITS[chosen] < _BITS[self.codec]:

@@ -271,7 +271,9 @@ class RoundScheduler:
             if worker.awaited:
                 worker.seen_at, worker.arrived_at = self._clock(), None
         self._workers = {key: w for key, w in self._workers.items() if self._coordinator.sessions.get(key) is w.session}
-        self._planner.revise_codec([worker.pace for worker in present], self._most_samples(len(present)))
+        plan = self._ledger.plan
+        epoch_samples = math.inf if plan.batch_size is None else plan.samples  # only a script's copies wait at its end
+        self._planner.revise_codec([worker.pace for worker in present], self._most_samples(len(present)), epoch_samples)
         self._begin_round(present)
         self._log_plan(len(present))
 

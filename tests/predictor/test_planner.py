@@ -30,13 +30,13 @@ def test_round_is_as_short_as_steps_and_links_allow(paces, most_samples, seconds
     assert (length.seconds, reason in length.reason) == (pytest.approx(seconds), True)
 
 
-def codecs_on(planner, paces, seconds_per_bit, merges):
+def codecs_on(planner, paces, seconds_per_bit, merges, *epoch):
     chosen = []
     for _ in range(merges):
         for pace in paces:
             exchange = 0.005 + BITS[planner.codec] * seconds_per_bit
             pace.observe(idl.Pace(batch_size=1, step_seconds=0.1, exchange_seconds=exchange, codec=planner.codec), 0)
-        planner.revise_codec(paces, LONG_JOB)
+        planner.revise_codec(paces, LONG_JOB, *epoch)
         chosen.append(planner.codec)
     return chosen
 
@@ -45,6 +45,14 @@ def test_codec_follows_a_link_that_changes_in_mid_job_and_then_stays():
     planner, paces = Planner(None, 10**6, 2), [Pace(), Pace()]
     for seconds_per_bit, codec in ((1e-4, RAW), (0.1, INT2), (0.01, INT4), (1e-4, RAW)):
         assert set(codecs_on(planner, paces, seconds_per_bit, 80)[40:]) == {codec}
+
+
+@pytest.mark.parametrize(
+    ("seconds_per_bit", "epoch_seconds", "codec"), [(0.01, 2, INT2), (0.01, 20, INT4), (0.001, 2, RAW)]
+)
+def test_short_epochs_give_up_int4_but_not_raw(seconds_per_bit, epoch_seconds, codec):
+    chosen = codecs_on(Planner(None, 10**6, 2), [Pace(), Pace()], seconds_per_bit, 40, 20 * epoch_seconds)
+    assert set(chosen[20:]) == {codec}
 
 
 def test_named_codec_stays_and_a_large_model_is_never_sent_raw_by_several():
