@@ -180,6 +180,8 @@ class ScriptWorker:
         blob, staged = blobs.pack(sections, reply=False)
         self.session.expect(layout)
         self._ask("begin_fit", staged, start=start, layout=layout.message(), blob=blob, held=held)
+        if layout.nbytes > _WORTH_SENDING_AHEAD:
+            self.sender.connect()
 
     def _held_among(self, weights: Sequence[Array]) -> dict[int, str]:
         """Gives the digests of those that the ps has from the last call, as it has a frozen base."""

@@ -74,6 +74,10 @@ class SlotSender:
     def is_busy(self) -> bool:
         return self._last is not None and not self._last.done()
 
+    def connect(self) -> None:
+        """Connects in the background. On a busy link, each call of the handshake would queue behind blobs."""
+        self._thread.submit(self._channel.run, lambda _: None, patience=0)
+
     def start(self, data: Array) -> None:
         """Begins an upload. One that fails is made up for by the next."""
 
