@@ -57,9 +57,15 @@ def encode_change(position: int, new: Array, old: Array, codec: int) -> Encoded:
     return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec))
 
 
-def encode_moved(position: int, change: Array, codec: int) -> Encoded:
-    """Encodes the values of a change that are not 0, so that the others stay so."""
-    encoded = encode(position, change[marks := change != 0], codec, marks=marks.reshape(-1))
+def encode_moved(
+    position: int, change: Array, codec: int, rows: Array | None, *, is_pruned: bool, steps: int = 1
+) -> Encoded:
+    """Encodes the marked `rows` of a change, or all. Of a pruned tensor, the values that are 0 stay so."""
+    values = change if rows is None else change[rows]
+    if not (is_pruned and codec in LOW_BIT) or values.all():
+        return encode(position, values, codec, steps, rows)
+    marks = change != 0 if rows is None else (change != 0) & rows[:, None]
+    encoded = encode(position, change[marks], codec, marks=marks.reshape(-1))
     encoded.section.by_values = True
     return encoded
 

@@ -157,12 +157,11 @@ class SharedView:
 
     def _change(self, weights: PublishedWeights, position: int, codec: int, stride: int) -> Encoded:
         new, view, rows = weights.arrays[position], self.view[position], _rows_since(weights, position, self._step)
-        if rows is None and codec in LOW_BIT and is_pruned(new, view):
-            return blobs.encode_moved(position, new - view, codec)
-        if rows is None and codec in LOW_BIT:
+        has_zeros = codec in LOW_BIT and is_pruned(new, view)
+        if rows is None and codec in LOW_BIT and not has_zeros:
             return blobs.encode_change(position, new, view, codec)
         marks = _unsettled(change := new - view, rows)
-        return blobs.encode(position, change if marks is None else change[marks], codec, stride, marks)
+        return blobs.encode_moved(position, change, codec, marks, is_pruned=has_zeros, steps=stride)
 
     def _trim(self, size: int) -> None:
         while self._log and (self._logged_bytes >= size or self._logged_sections > limits.TENSORS):

@@ -98,3 +98,54 @@ def test_pruned_weights_rest_at_zero_in_the_ps_and_in_the_view(codec):
         for weights in (shard.weights.arrays[0], held[0]):
             np.testing.assert_array_equal(weights != 0, mask)
     assert np.corrcoef(held[0].ravel(), shard.weights.arrays[0].ravel())[0, 1] > 0.98
+
+
+class Follower:
+    """One worker's rounds under a lossy codec, with the residual that its replica would keep."""
+
+    def __init__(self, shard, codec):
+        self.shard, self.codec, self.encoder = shard, codec, downloads.encoder_for(codec)
+        first, _ = decoded(self.encoder.sections(shard.weights, idl.Download(codec=codec)))
+        self.view, self.residual = [first[0], first[1]], np.zeros((6400, 16), np.float32)
+
+    def exchange(self, change):
+        """Returns the bytes up and down."""
+        delta, have = (owed := self.residual + change).copy(), self.shard.weights.version.message()
+        pruned = {0} if is_pruned(self.view[0], delta) else set()
+        arrays, up = decoded(encoded := encode_in_place(LAYOUT, {0: delta}, self.codec, pruned=pruned))
+        self.residual, sparse = owed - delta, blobs.sent_by_rows([encoded[0].section])
+        self.shard.hold(Update(1, arrays, idl.Kind.DELTA, sparse=sparse), 1.0)
+        self.shard.merge(0.5)
+        request = idl.Download(codec=self.codec, have=have, by_rows=True)
+        new, down = decoded(self.encoder.sections(self.shard.weights, request), self.view)
+        self.view[0] = new[0]
+        return up, down
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.INT4, idl.Codec.INT2])
+def test_rows_still_travel_alone_once_every_row_has_been_touched(codec):
+    worker, random = Follower(new_shard(), codec), np.random.default_rng(0)
+    expected, dense = worker.view[0].copy(), 6400 * 16 * (4 if codec == idl.Codec.INT4 else 2) / 8
+    for step in range(200):
+        change = np.zeros((6400, 16), np.float32)
+        change[step % 100 :: 100] = random.normal(size=(64, 16))
+        expected += change / (1 - 0.5)
+        up, down = worker.exchange(change)
+        assert up < 1300 and down < 0.25 * dense  # 64 rows of 16 bytes, once
+    for _ in range(3):
+        worker.exchange(np.zeros((6400, 16), np.float32))
+    assert np.std(worker.view[0] - expected) < 0.03 * np.std(expected)
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.INT4, idl.Codec.INT2])
+def test_pruned_weights_of_a_table_rest_at_zero(codec):
+    shard, random = new_shard(), np.random.default_rng(1)
+    mask = random.random((6400, 16)) < 0.5
+    shard.replace(Update(1, {0: shard.weights.arrays[0] * mask}, idl.Kind.PARAMETERS))
+    worker = Follower(shard, codec)
+    for step in range(5):
+        change = np.zeros((6400, 16), np.float32)
+        change[step::100] = random.normal(size=(64, 16))
+        worker.exchange(change * mask)
+        for weights in (shard.weights.arrays[0], worker.view[0]):
+            np.testing.assert_array_equal(weights != 0, mask)
