@@ -37,6 +37,9 @@ class Worker:
     seen_at: float = 0.0  # of its last claim, or of the merge of its last delta
     arrived_at: float | None = None  # of its delta in the open round
     held_seconds: float = 0.0
+    # When it began on the data that is not merged yet: as its last claim shows, and as forecast before that came.
+    began_at: float = 0.0
+    forecast_began_at: float = 0.0
     topped_up_at: int = -1  # the step
     awaited: bool = False
     must_finish: bool = False
@@ -85,6 +88,8 @@ class RoundScheduler:
             raise InputError(f"the batch size is {pace.batch_size}, expected 1 or more")
         worker = self._workers.setdefault(session.id, Worker(session))
         worker.pace.observe(pace, worker.held_seconds)
+        if pace.exchange_seconds is not None and 0 <= pace.exchange_seconds < math.inf:
+            worker.began_at = self._clock() - pace.exchange_seconds
         worker.must_finish, worker.most_momentum = pace.must_finish, max(0.0, pace.most_momentum)
 
     def _keeper(self) -> Worker | None:
@@ -164,6 +169,8 @@ class RoundScheduler:
         session, pace, present = worker.session, worker.pace, self._present()
         if not self._working():
             self._begin_round(present)
+        for idle in (each for each in present if not each.session.leases):
+            idle.began_at = idle.forecast_began_at = self._clock()
         if not session.leases and self._ledger.next_start() is None and self._rules.relieves:
             self._relieve_overdue()
         share = pace.speed / sum(other.pace.speed for other in present) / pace.batch_size  # batches for each sample
@@ -182,11 +189,15 @@ class RoundScheduler:
         return steps
 
     def _fair_share(self, worker: Worker, present: list[Worker]) -> int:
-        """Counts a worker's batches of what is left, so that all run out together."""
+        """Counts a worker's batches of what is left, so that all run out together.
+
+        One that sent its delta before the others has trained on for longer. The forecasts tell that alike for all.
+        """
         pace, ledger, step = worker.pace, self._ledger, self._coordinator.version.step
 
         def share(samples: int, among: list[Worker]) -> float:
-            return samples * pace.speed / sum(other.pace.speed for other in among) / pace.batch_size
+            lead = sum(other.pace.speed * (other.forecast_began_at - worker.forecast_began_at) for other in among)
+            return (samples + lead) * pace.speed / sum(other.pace.speed for other in among) / pace.batch_size
 
         of_all = share(left := ledger.plan.total - ledger.applied, present)
         if 2 * pace.speed <= max(other.pace.speed for other in present):
@@ -266,6 +277,10 @@ class RoundScheduler:
         present, (held, self._held) = self._present(), (self._held, [])
         self._coordinator.commit_round(version, held)
         self._merged_steps.append(version.step)
+        for admitted in held:
+            if (worker := self._workers.get(admitted.session.id)) is not None:
+                seconds = sum(stop - start for start, stop in admitted.parts) / worker.pace.speed
+                worker.began_at = worker.forecast_began_at = min(worker.began_at + seconds, self._clock())
         for worker in self._workers.values():
             worker.awaited = worker.arrived_at is not None
             if worker.awaited:

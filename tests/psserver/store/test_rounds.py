@@ -21,8 +21,8 @@ from tests.psserver.store.rig import APPLIED, GATHERED, REFUSED, Rig
 class Job(Rig):
     """Workers whose steps, of 10 samples, take these seconds."""
 
-    def __init__(self, *step_seconds, samples=100_000, **options):
-        plan = DataPlan(samples, 1, 10)
+    def __init__(self, *step_seconds, samples=100_000, before=0, **options):
+        plan = DataPlan(samples, 1, 10, before)
         super().__init__(plan=plan, policy=RoundRules(), start_workers=len(step_seconds), **options)
         self.rounds, self.workers = self.store.policy, [self.join(f"w{i}") for i in range(len(step_seconds))]
         for session, seconds in zip(self.workers, step_seconds, strict=True):
@@ -33,9 +33,9 @@ class Job(Rig):
         leases, _ = self.rounds.claim(self.join(session.id), wanted=True)
         return leases
 
-    def delta(self, session, *values, base=None, steps=1):
+    def delta(self, session, *values, base=None, steps=1, samples=10):
         front = copy.copy(self.claim(session)[0])
-        front.stop = min(front.stop, front.start + 10)
+        front.stop = min(front.stop, front.start + samples)
         arrays = {position: np.float32([value]) for position, value in enumerate(values)}
         base = base or self.coordinator.version
         return self.send(session, Update(session.sequence + 1, arrays, idl.Kind.DELTA, base, 10, steps, round=[front]))
@@ -183,6 +183,17 @@ def test_last_batches_are_shared_so_that_no_worker_runs_out_long_before_the_othe
         job.rounds.observe(session, idl.Pace(batch_size=10, step_seconds=0.1))
     held = [sum(lease.stop - lease.start for lease in job.claim(session)) for session in job.workers]
     assert sorted(held) == [10, 10, 10, 20]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_worker_that_sent_its_delta_earlier_gets_more_of_the_last_batches(order):
+    job = Job(0.1, 0.1, 0.1, samples=360, before=100_000)
+    job.now += 0.6
+    for session, samples in zip(job.workers, (40, 50, 60), strict=True):
+        job.delta(session, 0, samples=samples)
+    job.store.close()
+    held = {at: sum(lease.stop - lease.start for lease in job.claim(job.workers[at])) for at in order}
+    assert held == {0: 80, 1: 70, 2: 60}
 
 
 def test_last_data_moves_from_a_frozen_worker_whose_delta_is_then_refused():
