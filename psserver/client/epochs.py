@@ -1,7 +1,7 @@
 """Rounds that end with each epoch of a script's call. A batch is one position of a lease."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import idl
@@ -12,6 +12,8 @@ from psserver.client.rounds import Batch, RoundDriver
 from psserver.client.squares import SharedSquares
 
 DIVERGED = b"diverged "  # begins the tally of a stretch whose weights are no longer finite
+
+Prefetch = Callable[[Iterator[int]], None]
 
 
 class Counted(NamedTuple):
@@ -39,12 +41,14 @@ class EpochDriver(RoundDriver):
         super().__init__(worker.session, replica, 1, None, sender=worker.sender)
         self._worker, self._tallying = worker, tallying
         self._epoch, self._stretch = 0, ""
+        self._prefetch: Prefetch | None = None
         self._squares = SharedSquares(worker.session, replica)
         self.own: idl.OwnData | None = None
         self.steering: bytes | None = None  # the chief sets it, and the others read it
 
-    def of_epoch(self, number: int) -> Iterator[Batch]:
-        self.state, self._epoch, self.steering = idl.JobState.TRAINING, number, None
+    def of_epoch(self, number: int, prefetch: Prefetch | None = None) -> Iterator[Batch]:
+        """`prefetch` hears of the first batches early, so that they are read while the weights are loaded."""
+        self.state, self._epoch, self.steering, self._prefetch = idl.JobState.TRAINING, number, None, prefetch
         self._carried.forget_rules()
         for batch in self.batches():
             if not self._worker.is_chief and self._plan.steering is not None:
@@ -66,6 +70,10 @@ class EpochDriver(RoundDriver):
     def _before_claim(self, pace: idl.Pace) -> None:
         steering = self.steering if self._worker.is_chief else None
         pace.epoch = idl.Epoch(call=self._worker.call.index, number=self._epoch, steering=steering, own=self.own)
+
+    def _before_load(self) -> None:
+        if self._prefetch is not None:
+            self._prefetch(self.upcoming())
 
     def _after_load(self) -> None:
         self._stretch = secrets.token_hex(6)

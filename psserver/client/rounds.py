@@ -180,6 +180,7 @@ class RoundDriver:
                 self._finish(merged)
         if self.state != idl.JobState.TRAINING:
             return False
+        self._before_load()
         with session.stopwatch.waiting():
             snapshot = session.latest
             if snapshot is None or snapshot.version != Version.of(self._plan.version):
@@ -301,6 +302,9 @@ class RoundDriver:
     def _before_claim(self, pace: idl.Pace) -> None:
         """Adds to a claim, perhaps on the thread of the exchange."""
         pace.must_finish = self._replica.must_finish
+
+    def _before_load(self) -> None:
+        """Hears that the worker holds data again, and has yet to take the weights."""
 
     def _after_load(self) -> None:
         """Hears that the replica starts anew, and that its earlier steps are either merged or void."""

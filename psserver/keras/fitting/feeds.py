@@ -77,10 +77,16 @@ class Feed:
             self.open(epoch)
         if not self._source.threads:
             return self._read(position, upcoming)
-        for each in (position, *itertools.islice(upcoming, _AHEAD * self._source.threads)):
-            if each not in self._coming and (each == position or not self._stream.has_dropped(each)):
-                self._coming[each] = self._submit(each)
+        if position not in self._coming:
+            self._coming[position] = self._submit(position)
+        self.prefetch(upcoming)
         return self._coming.pop(position).result()
+
+    def prefetch(self, upcoming: Iterable[int]) -> None:
+        """Begins to read the first of these batches, if the source has threads for that."""
+        for each in itertools.islice(upcoming, _AHEAD * self._source.threads):
+            if each not in self._coming and not self._stream.has_dropped(each):
+                self._coming[each] = self._submit(each)
 
     def _read(self, position: int, upcoming: Iterable[int]) -> Any:
         source, stream = self._source, self._stream

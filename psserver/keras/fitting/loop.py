@@ -49,7 +49,7 @@ class Loop:
         """Trains until the epoch has no batch left to merge."""
         hooks, trainer, stopwatch, is_cut = self.hooks, self._trainer, self._worker.session.stopwatch, False
         steering = chief.steering if chief is not None else lambda shared: contextlib.nullcontext()
-        for index, _, progress, workers in driver.of_epoch(epoch):
+        for index, _, progress, workers in driver.of_epoch(epoch, feed.prefetch):
             position = index if driver.own is None else progress  # among the batches of all copies
             if chief is None and driver.steering is not None:
                 self._follow(json.loads(driver.steering), state)
