@@ -60,7 +60,7 @@ def _copy(folder, flags, index, start, steps, halt):
 
     own, calls, epochs = EpochDriver.of_epoch, set(), itertools.count()
 
-    def of_epoch(driver, number):
+    def of_epoch(driver, number, *prefetch):
         if halt and not index and next(epochs) == halt[0]:
             halt[1].send(None)
             halt[1].recv()
@@ -68,7 +68,7 @@ def _copy(folder, flags, index, start, steps, halt):
             calls.add(call)
             with contextlib.suppress(Exception):  # the others have had nothing to do in this call
                 start.wait(20)
-        for batch in own(driver, number):
+        for batch in own(driver, number, *prefetch):
             steps[index] += 1
             time.sleep(_STEP_SECONDS[index] * (len(steps) > 1))
             yield batch
