@@ -128,7 +128,7 @@ struct Shared {
   2: required binary shared,
 }
 
-// How a merge combines the uploads of a tensor that is not TRAINABLE.
+// How a step or a merge combines the uploads of a tensor that is not TRAINABLE.
 enum Rule {
   BLEND = 1,         // each carries what its steps saw; their mean is blended in, as by all of those steps
   SUM = 2,           // each carries a change
@@ -209,7 +209,7 @@ struct Upload {
   12: optional string deposit,   // with several ps: commit this; only `want_leases` counts beside it
   13: optional list<Lease> round,   // a DELTA for the next merge, and the trained range of each lease that it commits
   14: optional Tally tally,
-  15: optional list<Carry> carried,   // of a round: a tensor that has none is blended as its layout says
+  15: optional list<Carry> carried,   // of a DELTA: a tensor that has none is blended as its layout says
 }
 
 enum Outcome {

@@ -40,8 +40,9 @@ def job_for_worker(flags: JobFlags, spec: JobFlags, ps: Description, *, evaluate
             job = dataclasses.replace(job, **{name: own})  # the ps's paths are of its machine
     if job.codec == "auto":
         job = dataclasses.replace(job, codec=ps.job.codec)
-    if job.in_rounds or job.mode == "sync":
-        job = dataclasses.replace(job, prefetch="off")  # the next weights do not exist until the step or round is over
+    # The next weights do not exist until the step or round is over, and a delta's exchange brings them.
+    if job.in_rounds or job.mode == "sync" or job.local_steps > 1:
+        job = dataclasses.replace(job, prefetch="off")
     return job
 
 

@@ -103,6 +103,15 @@ def _work(args: argparse.Namespace) -> None:
                 _check_model(job, description, layout, trainer)
                 log.info("%s trains %s on %s with %s, in rounds", name, job.model, device, runtime.wanted_backend())
                 state = rounds.train(session, trainer, job, description.job)
+            elif job.local_steps > 1:
+                from worker import rounds
+
+                trainer = rounds.trainer_for_local_steps(job, data, description.optimizer)
+                _check_model(job, description, layout, trainer)
+                log.info(
+                    "%s trains %s on %s, codec %s, %d local steps", name, job.model, device, job.codec, job.local_steps
+                )
+                state = rounds.train_local_steps(session, trainer, job)
             else:
                 loop = Loop(session, prefetcher, _trainer(job, data, description, layout), job)
                 log.info("%s trains %s on %s, codec %s, prefetch %s", name, job.model, device, job.codec, job.prefetch)
@@ -148,7 +157,7 @@ def _trainer(job: Job, data: Dataset, ps: Description, layout: Layout) -> Traine
         return SparseTrainer(data, layout)
     from worker.keras_trainer import KerasTrainer
 
-    trainer = KerasTrainer(job, data, ps.optimizer)
+    trainer = KerasTrainer(job, data)
     _check_model(job, ps, layout, trainer)
     trainer.warm_up()
     return trainer

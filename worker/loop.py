@@ -1,4 +1,4 @@
-"""The training loop: take a lease and weights, compute, and upload while the next step computes."""
+"""The loop of a job that goes step by step: take a lease and weights, and upload the gradient beside the next."""
 
 import logging
 import math
@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 import idl
-from psserver.client import local_steps
 from psserver.client.outgoing import Outgoing, naming_divergence
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session, Wanted
@@ -17,7 +16,7 @@ from psserver.config.job import Job
 from psserver.data.dataset import Dataset
 from psserver.data.samples import Samples
 from psserver.errors import Diverged
-from psserver.tensors.layout import Array, Layout, Rows, Version
+from psserver.tensors.layout import Array, Layout, Rows
 
 log = logging.getLogger("psserver.worker")
 
@@ -28,11 +27,11 @@ class Trainer(Protocol):
 
     def batch(self, samples: Samples) -> Any: ...
 
-    def rows(self, batches: Sequence[Any]) -> Rows:
-        """Those that the batches need, of each table."""
+    def rows(self, batch: Any) -> Rows:
+        """Lists the rows of each table that a batch needs."""
 
-    def train(self, weights: Sequence[Array], batches: Sequence[Any], rate: float) -> tuple[float, dict[int, Array]]:
-        """The mean loss, and what to upload: a gradient or, with local steps, a delta."""
+    def gradient(self, weights: Sequence[Array], batch: Any) -> tuple[float, dict[int, Array]]:
+        """Computes the loss, and what to upload."""
 
 
 class Loop:
@@ -44,8 +43,6 @@ class Loop:
         self._leases: deque[idl.Lease] = deque()
         self._last_taken = (0, 0)
         self._in_flight: Future[idl.Receipt] | None = None
-        self._sent = Outgoing({})
-        self._receipt: idl.Receipt | None = None  # of `_sent`, once that is no longer in flight
         self._refused = False
         self.state = idl.JobState.TRAINING
 
@@ -56,26 +53,18 @@ class Loop:
             lease = self._leases.popleft()
             self._last_taken = lease.generation, lease.id
             with stopwatch.measure("data"):
-                batches = self._batches(lease)
-                rows = self._trainer.rows(batches)
+                batch = self._trainer.batch(self._trainer.data.leased(lease.start, lease.stop, self._job.seed))
+                rows = self._trainer.rows(batch)
             with stopwatch.waiting():
                 snapshot = self._weights(rows)
             with stopwatch.measure("compute"):
-                loss, arrays = self._trainer.train(self._start_from(snapshot), batches, lease.learning_rate)
+                loss, arrays = self._trainer.gradient(list(snapshot.values()), batch)
             if not math.isfinite(loss):
                 raise Diverged(
                     f"training diverged: the loss is {loss} at step {snapshot.version.step}; lower --learning-rate"
                 )
             outgoing = Outgoing(
-                arrays,
-                idl.Kind.GRADIENT if self._job.local_steps == 1 else idl.Kind.DELTA,
-                base=snapshot.version,
-                steps=len(batches),
-                scale=lease.delta_scale,
-                loss=loss,
-                lease=lease,
-                want_leases=self._wanted,
-                rows=rows,
+                arrays, base=snapshot.version, loss=loss, lease=lease, want_leases=self._wanted, rows=rows
             )
             with stopwatch.waiting():
                 self._send(outgoing)
@@ -87,27 +76,8 @@ class Loop:
         refused, self._refused = self._refused, False
         return self._prefetcher.next(fresh=refused)
 
-    def _start_from(self, snapshot: Snapshot) -> list[Array]:
-        """The last delta is several steps of progress. If the snapshot is older, it is added here."""
-        weights = list(snapshot.values())
-        if (sent := self._sent).kind == idl.Kind.DELTA:
-            receipt = self._receipt
-            if self._in_flight is not None:
-                receipt = self._in_flight.result() if self._in_flight.done() else None
-            if receipt is None or (
-                receipt.outcome == idl.Outcome.APPLIED and Version.of(receipt.version) > snapshot.version
-            ):
-                return local_steps.with_delta(self._trainer.layout, weights, sent)
-        return weights
-
-    def _batches(self, lease: idl.Lease) -> list[Any]:
-        size, seed = self._job.batch_size, self._job.seed
-        part = self._trainer.data.leased(lease.start, lease.stop, seed)
-        return [self._trainer.batch(part[i : i + size]) for i in range(0, len(part), size)]
-
     def _send(self, outgoing: Outgoing) -> None:
         self._settle()
-        self._sent = outgoing
         if self._blocking:
             self._take(self._upload(outgoing))
         else:
@@ -124,7 +94,6 @@ class Loop:
             self._take(in_flight.result())
 
     def _take(self, receipt: idl.Receipt) -> None:
-        self._receipt = receipt
         if receipt.outcome == idl.Outcome.REFUSED:
             self._refused = True
             log.debug("the ps refused an upload: %s", receipt.reason)

@@ -1,11 +1,13 @@
-"""Trains the job's Keras model in rounds."""
+"""Trains the job's Keras model with its own optimizer: in rounds, or with `--local-steps`."""
 
+import dataclasses
 import logging
 import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from psserver.client.local_steps import LocalSteps
 from psserver.client.rounds import RoundDriver
 from psserver.client.session import Session
 from psserver.config.job import Job
@@ -87,4 +89,29 @@ def train(session: Session, trainer: RoundTrainer, own: Job, ps: Job) -> int:
         epoch, place = divmod(progress, len(data.train))
         with stopwatch.measure("compute"):
             trainer.train(batch, epoch * steps_per_epoch + place // ps.batch_size, workers)
+    return driver.state
+
+
+def trainer_for_local_steps(job: Job, data: Dataset, optimizer: Optimizer) -> RoundTrainer:
+    """Makes one that has the ps's optimizer, and no schedule, since each lease brings its rate."""
+    network, data = definition.for_worker(job, data)
+    network.optimizer = None
+    return RoundTrainer(dataclasses.replace(job, warmup_steps=0, decay_steps=None), network, data, optimizer)
+
+
+def train_local_steps(session: Session, trainer: RoundTrainer, job: Job) -> int:
+    """Trains until the job is over, and returns its state."""
+    data, replica, stopwatch, last_rate = trainer.data, trainer.replica, session.stopwatch, None
+    trainer.warm_up([min(job.batch_size, len(data.train))], 1)
+    driver = LocalSteps(session, replica, job)
+    for step, (start, stop, rate) in enumerate(driver.batches()):
+        with stopwatch.measure("data"):
+            batch = trainer.batch(data.leased(start, stop, job.seed))
+        with stopwatch.measure("compute"):
+            if rate != last_rate:
+                trainer.keras.optimizer.learning_rate = max(last_rate := rate, 1e-12)  # FTRL divides by it
+            if not step and driver.has_trained:
+                replica.ftrl.note_missed_training()
+            replica.ftrl.before_step(shared=True)
+            trainer.train(batch, step, 1)
     return driver.state

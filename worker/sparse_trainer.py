@@ -29,12 +29,12 @@ class SparseTrainer:
         ids, columns = np.unique(x.indices, return_inverse=True)
         return _Batch(ids, sparse.csr_array((x.data, columns, x.indptr), (len(x), len(ids))), samples.y)
 
-    def rows(self, batches: Sequence[_Batch]) -> Rows:
-        return {_TABLE: batches[0].ids}
+    def rows(self, batch: _Batch) -> Rows:
+        return {_TABLE: batch.ids}
 
     @np.errstate(all="ignore")  # the loop reports a loss that is not finite
-    def train(self, weights: Sequence[Array], batches: Sequence[_Batch], rate: float) -> tuple[float, dict[int, Array]]:
-        ((_, x, y),) = batches
+    def gradient(self, weights: Sequence[Array], batch: _Batch) -> tuple[float, dict[int, Array]]:
+        _, x, y = batch
         outputs = x @ weights[_TABLE] + weights[_BIAS]
         if self.data.classes:
             logs, picked = special.log_softmax(outputs, axis=1), (np.arange(len(y)), y)

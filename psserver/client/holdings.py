@@ -1,4 +1,4 @@
-"""The leases that a worker holds in a job of rounds, and how far it has trained on each."""
+"""The leases that a worker holds, and how far it has trained on each."""
 
 import copy
 from collections import deque
@@ -15,6 +15,11 @@ class Holdings:
     def __bool__(self) -> bool:
         """Whether there is a batch to take."""
         return bool(self._untrained)
+
+    @property
+    def first(self) -> idl.Lease:
+        """The lease that the next batch is of."""
+        return self._untrained[0]
 
     def update(self, leases: Sequence[idl.Lease]) -> bool:
         """Takes all that the ps says the worker holds. False if data that is trained but not sent is missing."""

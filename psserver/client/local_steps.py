@@ -1,32 +1,73 @@
-"""What several steps on a worker's own copy amount to, for `--local-steps` and the fit callback."""
+"""The driver's preset for `--local-steps`. Each lease is one round, and its delta is a step of the ps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator
 
 import idl
+from psserver.client.driver import Driver, Merged
+from psserver.client.holdings import Holdings
 from psserver.client.outgoing import Outgoing
-from psserver.optim import carry, merge
-from psserver.optim.carry import Rule
-from psserver.tensors.layout import Array, Layout
+from psserver.client.replica import Replica
+from psserver.client.session import Session
+from psserver.client.snapshot import Snapshot
+from psserver.config.job import Job
+
+_ROOM_TO_OVERLAP = 3  # versions of staleness for each worker; a delta that began beside an exchange takes two
 
 
-def batch_statistics(layout: Layout, start: Sequence[Array], end: Mapping[int, Array], steps: int) -> dict[int, Array]:
-    """Gives the statistics that these steps saw, without the stale ones that they started from."""
-    averaged = {p: Rule(idl.Rule.BLEND, t.blend) for p, t in enumerate(layout) if t.role == idl.Role.AVERAGED}
-    return {p: carry.to_send(rule, start[p], end[p], merge.kept(rule.blend, steps)) for p, rule in averaged.items()}
+class LocalSteps(Driver):
+    def __init__(self, session: Session, replica: Replica, job: Job) -> None:
+        super().__init__(session, replica)
+        self.state, self._holdings = idl.JobState.TRAINING, Holdings()
+        self._batch_size, self._is_sync = job.batch_size, job.mode == "sync"
+        is_tight = job.max_staleness is not None and job.max_staleness < _ROOM_TO_OVERLAP * job.workers
+        # One lease is trained on while the exchange of the one before is in flight.
+        self._wanted = 1 if job.blocking or self._is_sync or is_tight else 2
+        self._lease_is_trained = False
 
+    @property
+    def has_trained(self) -> bool:
+        """Says whether the weights that the replica has taken hold any worker's steps."""
+        return self._base.version.step > 0
 
-def changes(layout: Layout, start: Sequence[Array], end: Sequence[Array], steps: int) -> dict[int, Array]:
-    """The arrays of a delta upload."""
-    deltas = {p: end[p] - start[p] for p, tensor in enumerate(layout) if tensor.role == idl.Role.TRAINABLE}
-    return deltas | batch_statistics(layout, start, dict(enumerate(end)), steps)
+    def batches(self) -> Iterator[tuple[int, int, float]]:
+        """Gives the start, the stop and the learning rate of each batch to train on, until the job is over."""
+        while goes_on := self._start():
+            while goes_on:
+                lease = self._holdings.first
+                start, stop = self._holdings.take(self._batch_size)
+                self._lease_is_trained = stop == lease.stop
+                yield start, stop, lease.learning_rate
+                goes_on = self.after_step()
 
+    def _start(self) -> bool:
+        session, self._holdings = self._session, Holdings()
+        while self.state == idl.JobState.TRAINING and not self._holdings:
+            self._accept(session.main.call("claim", session=session.id, want_leases=self._wanted))
+        if self.state == idl.JobState.TRAINING:
+            with session.stopwatch.waiting():
+                self.begin(session.download())
+        return self.state == idl.JobState.TRAINING
 
-def with_delta(layout: Layout, weights: Sequence[Array], delta: Outgoing) -> list[Array]:
-    """The weights as the ps will have them once it has applied `delta`."""
-    result = list(weights)
-    for position, values in delta.arrays.items():
-        if layout[position].role == idl.Role.TRAINABLE:
-            result[position] = weights[position] + delta.scale * values
-        else:
-            result[position] = values + (1 - layout[position].blend) ** delta.steps * (weights[position] - values)
-    return result
+    def _accept(self, grant: idl.Grant) -> bool:
+        """Takes a grant's leases. Returns whether the steps that are not yet sent still count."""
+        self.state = grant.state
+        return self._holdings.update(grant.leases) and self.state == idl.JobState.TRAINING
+
+    def _round_is_over(self) -> bool:
+        return self._lease_is_trained
+
+    def _must_wait(self) -> bool:
+        return not self._holdings or (self._lease_is_trained and self._since.count > 0)
+
+    def _with_work(self, outgoing: Outgoing) -> Outgoing:
+        (lease,) = self._holdings.cut()
+        return outgoing._replace(lease=lease, scale=lease.delta_scale, want_leases=self._wanted)
+
+    def _transfer(self, outgoing: Outgoing, on_sent: Callable[[], None]) -> tuple[idl.Receipt, Snapshot | None]:
+        if self._is_sync:  # the step may be waiting for this worker's next delta
+            return self._session.upload(outgoing, until_applied=False), None
+        return super()._transfer(outgoing, on_sent)
+
+    def _adopt(self, merged: Merged) -> bool:
+        assert merged.grant is not None
+        return self._accept(merged.grant) and bool(self._holdings or self._since.count) and super()._adopt(merged)

@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 0.1
 class Peers:
     def __init__(self, channel: Channel, copies: int | None, patience: float) -> None:
         """Made before this copy joins. Without `copies`, nobody waits."""
-        self._channel, self._copies, self._patience = channel, copies, patience
+        self._channel, self.copies, self._patience = channel, copies, patience
         self._gone_before = {worker.name for worker in self._all() if worker.state != "active"}
         self.active = 1
 
@@ -51,7 +51,7 @@ class Peers:
                 )
 
     def await_start(self) -> None:
-        copies = self._copies or 0
+        copies = self.copies or 0
         if not self._await(
             lambda workers: sum(w.state == "active" or w.name not in self._gone_before for w in workers) >= copies
         ):
@@ -83,6 +83,6 @@ class Peers:
         self._await_others(lambda _: False)
 
     def _await_others(self, ready: Callable[[idl.WorkerStatus], bool]) -> None:
-        if not self._await(lambda workers: not self._copies or all(w.state != "active" or ready(w) for w in workers)):
+        if not self._await(lambda workers: not self.copies or all(w.state != "active" or ready(w) for w in workers)):
             log.warning("another copy has made no upload for %g s; going on without it", self._patience)
-            self._copies = None
+            self.copies = None

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import weakref
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,24 +13,54 @@ import numpy as np
 import idl
 from psserver.client import heartbeat
 from psserver.client.channel import Channel, Target
-from psserver.client.local_steps import changes, with_delta
-from psserver.client.outgoing import Outgoing
+from psserver.client.peer_rounds import PeerRounds
 from psserver.client.peers import Peers
 from psserver.client.session import Session
-from psserver.client.snapshot import Snapshot
-from psserver.client.squares import SharedSquares
 from psserver.config.description import Description
 from psserver.config.spec import Address, Source
 from psserver.errors import InputError
 from psserver.keras import optimizers, roles
-from psserver.keras.optimizer_state import OptimizerState
+from psserver.keras.replica import KerasReplica
+from psserver.keras.step import TrainingStep
+from psserver.optim.carry import Rule
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import codecs
 
 log = logging.getLogger(__name__)
 
-_MOMENTUM = 0.5  # of copies that keep level; more overshoots, as their optimizers keep their own
 _last_trained: dict[Address, weakref.ref[Any]] = {}  # the model, of this process's, whose weights each ps holds
+
+
+class _Replica(KerasReplica):
+    """A model whose steps `model.fit` makes."""
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        """`model` reads the callback's property. On JAX, only that gives the variables their values back."""
+        super().__init__(model(), TrainingStep(model(), optimizers.all_of(model())))
+        self._take_back = model
+
+    def view(self, position: int) -> Array:
+        self._take_back()
+        return super().view(position)
+
+    def add(self, changes: Mapping[int, Array]) -> None:
+        self._take_back()
+        super().add(changes)
+        self.prepare_step()
+
+    def note_missed_training(self) -> None:
+        """Has FTRL go on from the weights, which its first step would drop. It needs its slots for that."""
+        if isinstance(own := optimizers.unwrapped(self.model.optimizer), keras.optimizers.Ftrl) and not own.built:
+            self.model.optimizer.build(self.model.trainable_weights)
+        self.ftrl.note_missed_training()
+
+    def prepare_step(self) -> None:
+        """Brings new weights within their constraints, and the optimizer to them."""
+        roles.apply_constraints(self.model)
+        self.ftrl.before_step(shared=True)
+
+    def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
+        return {}  # a callback sees no batch to make a trial step on
 
 
 class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
@@ -79,8 +109,9 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
             self._membership = stack.enter_context(contextlib.ExitStack())
             self._session = session = Session(self._target, self._codec, device=f"fit:{keras.backend.backend()}")
             self._membership.callback(lambda: session.close(self._report(), finish=False))
+            self._replica = replica = _Replica(lambda: self.model)
             if description.layout is None:
-                session.initialize(self._layout, self.model.get_weights())
+                session.initialize(self._layout, replica.weights.read())
             else:
                 self._check_layout(Layout.of(description.layout))
                 self._check_experiment(channel.call("get_global_status"))
@@ -88,16 +119,14 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
             self._peers.check_vocabularies(self._vocabularies)
             self._membership.enter_context(heartbeat.beating(session, self._report, job.heartbeat_timeout))
             self._peers.await_start()
-            snapshot = session.download()
-            self._adopt(list(snapshot.values()))
-            roles.adopt_statistics(self.model)
+            self._driver = PeerRounds(session, replica, self._peers, self._local_steps, self._planned)
+            self._driver.begin(snapshot := session.download())
+            if snapshot.version.step:
+                replica.note_missed_training()
+            replica.prepare_step()
             self._open = stack.pop_all()
         _last_trained[self._target.address] = weakref.ref(self.model)
-        self._pending: Future[Snapshot] | None = None
-        self._base, self._as_trained = snapshot.version, self.model.get_weights()
-        self._steps, self._samples, self._batch, self._counted, self._loss = 0, 0, -1, 0, math.nan
-        self._squares = SharedSquares(session, OptimizerState(optimizers.all_of(self.model)))
-        self._place, self._velocity = self._peers.place_of(session.name), dict[int, Array]()
+        self._as_trained, self._mark = replica.weights.read(), session.stopwatch.start()
 
     def _check_layout(self, held: Layout) -> None:
         if difference := self._layout.difference(held):
@@ -125,79 +154,36 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         timings = self._session.stopwatch.timings()
         return idl.Report(stopwatch=timings, planned_uploads=self._planned, vocabularies=self._vocabularies)
 
-    def _adopt(self, weights: list[Array]) -> None:
-        self.model.set_weights(weights)
-        roles.apply_constraints(self.model)
-        self._start, self._mark = weights, self._session.stopwatch.start()
-
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._batch, self._counted = -1, 0
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._as_trained = self.model.get_weights()
+        self._as_trained = self._replica.weights.read()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._steps += batch - self._batch  # several, with steps_per_execution
-        tracker = getattr(self._model, "_loss_tracker", None)  # Keras's own step weighs the loss by the batch's size
-        if tracker is None or self._steps >= self._local_steps or self.params["steps"] in (None, batch + 1):
-            counted = int(keras.ops.convert_to_numpy(self.model._loss_tracker.count)) if tracker else 0
-            self._samples, self._counted = self._samples + max(0, counted - self._counted), counted
-        self._batch = batch
-        if self._steps >= self._local_steps:
-            self._loss = float((logs or {}).get("loss", math.nan))
-            self._exchange(self.model.get_weights())
-
-    def _exchange(self, now: list[Array]) -> None:
-        self._session.stopwatch.stop("compute", self._mark)
-        arrays = changes(self._layout, self._start, now, self._steps)
-        # Deltas made side by side overshoot if summed and crawl if averaged. Those that pull apart must be averaged.
-        scale, samples = self._peers.active ** (-1 if self._copies else -0.5), self._samples or self._steps
-        outgoing = Outgoing(arrays, idl.Kind.DELTA, self._base, samples, self._steps, scale, self._loss)
-        self._steps = self._samples = 0
-        (self._merge_level if (self._copies or 0) > 1 else self._merge_late)(outgoing)
-
-    def _merge_late(self, outgoing: Outgoing) -> None:
-        """Takes the ps's weights when they are a round old, and adds this copy's latest steps to them."""
-        with self._session.stopwatch.waiting():
-            taken = None if self._pending is None else self._pending.result()
-        weights, self._base = (self._start, self._base) if taken is None else (list(taken.values()), taken.version)
-        self._pending = self._session.in_background(lambda: self._send(outgoing))
-        self._adopt(with_delta(self._layout, weights, outgoing))
-
-    def _merge_level(self, outgoing: Outgoing) -> None:
-        """Waits for the round's mean, since a copy with data of its own would drift from weights that lack the rest.
-
-        Block momentum is linear, so each copy keeps the velocity of its own deltas.
-        """
-        arrays = dict(outgoing.arrays)
-        for position in self._layout.trainable if self._peers.active > 1 else ():
-            self._velocity[position] = _MOMENTUM * self._velocity.get(position, 0.0) + arrays[position]
-            arrays[position] = np.asarray(arrays[position] + _MOMENTUM * self._velocity[position])
-        with self._session.stopwatch.waiting():
-            snapshot = self._send(outgoing._replace(arrays=arrays))
-        self._squares.after_round(outgoing.steps, self._place, self._copies or 1)
-        self._base = snapshot.version
-        self._adopt(list(snapshot.values()))
-
-    def _send(self, outgoing: Outgoing) -> Snapshot:
-        """A delta that is too stale for a bounded ps is dropped."""
-        self._session.upload(outgoing)
-        self._peers.keep_pace(self._session.name, self._planned)
-        return self._session.download()
+        steps, self._batch = batch - self._batch, batch  # several, with steps_per_execution
+        driver, stopwatch = self._driver, self._session.stopwatch
+        stopwatch.stop("compute", self._mark)
+        is_counted = getattr(self._model, "_loss_tracker", None)  # Keras's own step weighs the loss by the batch's size
+        if is_counted and (driver.ends_round(steps) or self.params["steps"] in (None, batch + 1)):
+            counted = int(keras.ops.convert_to_numpy(self.model._loss_tracker.count))
+            driver.samples, self._counted = driver.samples + max(0, counted - self._counted), counted
+        self._replica.note_step(logs)
+        driver.after_step(count=steps)
+        self._mark = stopwatch.start()
 
     def on_train_end(self, logs: Any = None) -> None:
         """Weights that an earlier callback has just restored stay in this model, and are no step for the others."""
-        restored = self.model.get_weights()
+        weights = self._replica.weights
+        restored = weights.read()
         with self._open:
-            if self._steps:
-                self._exchange(self._as_trained)
-            if self._pending is not None:
-                self._pending.result()
+            weights.load(self._as_trained)
+            self._driver.finish()
             self._session.drain()
             self._membership.close()
             self._peers.await_end()
             with contextlib.closing(Session(self._target, idl.Codec.LOSSLESS)) as exact:
-                self.model.set_weights(list(exact.download().values()))
+                self._driver.load(list(exact.download().values()))
         roles.apply_constraints(self.model)
         if not all(map(np.array_equal, restored, self._as_trained)):
-            self.model.set_weights(restored)
+            weights.load(restored)

@@ -23,7 +23,7 @@ class KerasReplica:
         """The model is built. `others` are variables that training uses and the model does not own."""
         self.model, self.step, self.weights = model, step, Weights(model, others)
         self.state = OptimizerState(step.optimizers)
-        self._ftrl = LinearTerms(step.optimizers, has_trained=bool(self.state.own_counts().any()))
+        self.ftrl = LinearTerms(step.optimizers, has_trained=bool(self.state.own_counts().any()))
         self.logs: Any = None  # of the last step
         self.last_step = 0  # of the job, where that is known
         self._loss: float | None = None
@@ -40,11 +40,14 @@ class KerasReplica:
         """Makes the job's `step`, while this many workers train."""
         self._batch, self._workers = batch, workers
         self.state.before_step(step, shared=workers > 1)
-        self._ftrl.before_step(shared=workers > 1)
-        self.logs = self.step.with_workers(workers).run(self.state.offsets, batch)
+        self.ftrl.before_step(shared=workers > 1)
+        logs = self.step.with_workers(workers).run(self.state.offsets, batch)
         self.state.after_step(step)
         self.step.has_run = True
-        self._loss = loss_in(self.logs)
+        self.note_step(logs)
+
+    def note_step(self, logs: Any) -> None:
+        self.logs, self._loss = logs, loss_in(logs)
 
     def take_loss(self) -> float | None:
         loss, self._loss = self._loss, None
@@ -67,13 +70,13 @@ class KerasReplica:
                     if array.dtype.kind == "f"
                 }
             )
-        self._ftrl.note_weights(lambda: not all(self.holds(position, array) for position, array in arrays.items()))
+        self.ftrl.note_weights(lambda: not all(self.holds(position, array) for position, array in arrays.items()))
         if self.weights.write(arrays):
             self.step.forget()
 
     def add(self, changes: Mapping[int, Array]) -> None:
         self._move_iterates(changes)
-        self._ftrl.note_weights(lambda: bool(changes))
+        self.ftrl.note_weights(lambda: bool(changes))
         for position, change in changes.items():
             variables.add(self.weights.variables[position], change)
 
@@ -88,10 +91,10 @@ class KerasReplica:
 
     def load_slots(self, data: Array) -> None:
         self.state.unpack(data)
-        self._ftrl.note_missed_training()
+        self.ftrl.note_missed_training()
 
     def drop_momentum(self) -> None:
-        self._ftrl.note_missed_training()
+        self.ftrl.note_missed_training()
         for slot in self.state.first_moments():
             variables.assign(slot, np.zeros(slot.shape, np.float32))
 

@@ -177,7 +177,7 @@ def _remedy(job: Job, seconds: dict[str, float], bottleneck: str | None) -> str:
         return "--mode bounded, in which fast workers do not wait for slow ones"
     if job.blocking:
         return "--no-blocking, so that uploads overlap the next step"
-    if job.prefetch == "off":
+    if job.prefetch == "off" and job.local_steps == 1:
         return "--prefetch timed, so that downloads overlap the step"
     transfer, coding = seconds["upload"] + seconds["download"], seconds["encode"] + seconds["decode"]
     if job.codec != "topk" and bottleneck != "ps" and transfer > 4 * max(coding, seconds["compute"] / 4):

@@ -119,6 +119,26 @@ def _spread(values: Array, ids: Array, union: Array) -> Array:
     return spread
 
 
+class _Carried(dict[tuple[int, int], carry.Gathered]):
+    """The tensors without a gradient in an open step or round, by position and kind of rule."""
+
+    def add(self, layout: Layout, update: Update, position: int) -> None:
+        values = update.arrays[position]
+        rule = update.carried.get(position, carry.Rule(idl.Rule.BLEND, layout[position].blend))
+        if (key := (position, rule.kind)) in self:
+            self[key].add(values, update.samples, update.steps, rule.blend)
+        else:
+            is_statistic = position not in update.carried
+            self[key] = carry.Gathered(rule, values, update.samples, update.steps, is_statistic=is_statistic)
+
+    def merge_into(self, new: dict[int, Array], old: Sequence[Array], *, shared: bool = False) -> dict[int, Array]:
+        # Workers may differ on a tensor's rule. What one of them adds then goes on top of another's value.
+        for position, kind in sorted(self, key=lambda key: key[1] in (idl.Rule.SUM, idl.Rule.BLEND)):
+            new[position] = self[position, kind].merged(new.get(position, old[position]), shared=shared)
+        self.clear()
+        return new
+
+
 class Shard:
     def __init__(
         self,
@@ -148,7 +168,7 @@ class Shard:
         self._lent = weakref.WeakValueDictionary[int, Array]()  # velocities that a checkpoint is still reading
         self._held_deltas: dict[int, Array] = {}
         self._held_dense: set[int] = set()  # the tensors of which some delta has moved many rows
-        self._held_carried: dict[tuple[int, int], carry.Gathered] = {}  # by position and kind of rule
+        self._gathered_carried, self._held_carried = _Carried(), _Carried()
         self._agreement = Agreement(len(layout))
 
     def _make_slots(self) -> None:
@@ -176,6 +196,9 @@ class Shard:
 
     def _gather(self, update: Update) -> None:
         for position, values in update.arrays.items():
+            if position in update.carried:
+                self._gathered_carried.add(self.weights.layout, update, position)
+                continue
             tensor = self.weights.layout[position]
             kind = _VALUE if tensor.role == idl.Role.AVERAGED else update.kind
             ids = update.rows.get(position)
@@ -212,7 +235,7 @@ class Shard:
                 rule = carry.Rule(idl.Rule.BLEND, self.weights.layout[position].blend)
                 values = carry.Gathered(rule, values, mean.samples, mean.steps, is_statistic=False).merged(old)
             new[position] = values
-        return new
+        return self._gathered_carried.merge_into(new, self.weights.arrays)
 
     def hold(self, update: Update, weight: float) -> None:
         """Adds a worker's delta to the open round."""
@@ -229,15 +252,8 @@ class Shard:
                 values *= weight
                 self._held_delta(position)[...] += values
                 squares[position] = np.vdot(values, values)
-                continue
-            rule = update.carried.get(position, carry.Rule(idl.Rule.BLEND, layout[position].blend))
-            if (key := (position, rule.kind)) in self._held_carried:
-                self._held_carried[key].add(values, update.samples, update.steps, rule.blend)
             else:
-                is_statistic = position not in update.carried
-                self._held_carried[key] = carry.Gathered(
-                    rule, values, update.samples, update.steps, is_statistic=is_statistic
-                )
+                self._held_carried.add(layout, update, position)
         self._agreement.add_delta(squares)
 
     def _held_delta(self, position: int) -> Array:
@@ -257,9 +273,8 @@ class Shard:
 
     def merge(self, momentum: float, momenta: Sequence[float] | None = None) -> None:
         """Closes the open round. `momenta`, by position in the layout, gives each tensor a momentum of its own."""
-        deltas, carried, old = self._held_deltas, self._held_carried, self.weights.arrays
-        dense, rows = self._held_dense, dict[int, Array]()
-        self._held_deltas, self._held_carried, self._held_dense = {}, {}, set()
+        deltas, old, dense, rows = self._held_deltas, self.weights.arrays, self._held_dense, dict[int, Array]()
+        self._held_deltas, self._held_dense = {}, set()
         self._agreement.end_round()
 
         def merged() -> dict[int, Array]:
@@ -271,11 +286,7 @@ class Shard:
                     merge.apply(*given)
                 else:
                     rows[position] = merge.apply_by_rows(*given)
-            # Workers may differ on a tensor's rule. What one of them adds then goes on top of another's value.
-            for position, kind in sorted(carried, key=lambda key: key[1] in (idl.Rule.SUM, idl.Rule.BLEND)):
-                before = deltas.get(position, old[position])
-                deltas[position] = carried[position, kind].merged(before, shared=momentum > 0)
-            return deltas
+            return self._held_carried.merge_into(deltas, old, shared=momentum > 0)
 
         self.weights = self.weights.successor(self._run(merged, self.weights.layout.nbytes), rows)
 

@@ -70,8 +70,10 @@ class Update:
         carried = {each.tensor: Rule(each.rule, each.blend) for each in upload.carried or ()}
         for position, rule in carried.items():
             tensor, is_blend = layout.at(position), rule.kind == idl.Rule.BLEND
-            if upload.round is None or not 0 < rule.blend <= 1 or (is_blend and tensor.dtype not in FLOATS):
-                raise InputError(f"the upload's rule for {tensor.name!r} needs a round, and a blend needs floats")
+            if upload.kind != idl.Kind.DELTA or tensor.role == idl.Role.TRAINABLE or tensor.table:
+                raise InputError(f"the upload's rule for {tensor.name!r} needs a delta, and state with no gradient")
+            if not 0 < rule.blend <= 1 or (is_blend and tensor.dtype not in FLOATS):
+                raise InputError(f"the upload's rule for {tensor.name!r} needs a blend in (0, 1], and floats to blend")
         if upload.lease is not None and upload.kind == idl.Kind.PARAMETERS:
             raise InputError("an upload of parameters cannot commit a lease")
         for position in rows.keys() - arrays.keys():

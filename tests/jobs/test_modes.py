@@ -44,16 +44,26 @@ def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, sa
         "--servers",
         servers,
     )
-    job = Job(SMALL, str(tmp_path / "data"), seed=0)
-    data = load.for_job(job)
-    reference = ServedModel.of(job, data).keras
+    assert_equals_keras(tmp_path, SMALL, samples, 16 * workers)
+    assert (summary["samples_applied"], summary["max_staleness"]) == (4 * samples, 0)
+
+
+@pytest.mark.slow
+def test_local_steps_of_one_worker_equal_one_keras_process(tmp_path):
+    model = f"{models.__file__}:assorted"
+    train(tmp_path, 103, "--model", model, "--workers=1", "--local-steps=3", "--batch-size=16", "--epochs=4")
+    assert_equals_keras(tmp_path, model, 103, 16)
+
+
+def assert_equals_keras(tmp_path, model, samples, batch_size):
+    job = Job(model, str(tmp_path / "data"), seed=0)
+    reference = ServedModel.of(job, data := load.for_job(job))
     for epoch in range(4):
         shuffled = data.leased(epoch * samples, (epoch + 1) * samples, 0)
-        reference.fit(shuffled.x, shuffled.y, 16 * workers, shuffle=False, verbose=0)
+        reference.keras.fit(shuffled.x, reference.targets(shuffled.y), batch_size, shuffle=False, verbose=0)
     trained = keras.saving.load_model(tmp_path / "out" / "model.keras")
-    for ours, expected in zip(trained.get_weights(), reference.get_weights(), strict=True):
+    for ours, expected in zip(trained.get_weights(), reference.keras.get_weights(), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5)
-    assert (summary["samples_applied"], summary["max_staleness"]) == (4 * samples, 0)
 
 
 @pytest.mark.slow

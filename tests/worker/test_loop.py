@@ -16,36 +16,28 @@ from worker.loop import Loop
 
 
 class Counter:
-    """Each batch adds 1 to every bias. It notes the bias that each lease starts from."""
+    """Gives every bias a gradient of 1."""
 
     def __init__(self, data, layout, loss=0.5):
-        self.data, self.layout, self.loss, self.starts = data, layout, loss, []
+        self.data, self.layout, self.loss = data, layout, loss
 
     def batch(self, samples):
         return samples
 
-    def rows(self, batches):
+    def rows(self, batch):
         return {}
 
-    def train(self, weights, batches, learning_rate):
-        self.starts.append(float(weights[-1][0]))
-        return self.loss, {len(weights) - 1: np.full(4, len(batches), "f4")}
+    def gradient(self, weights, batch):
+        return self.loss, {len(weights) - 1: np.ones(4, "f4")}
 
 
-def loop_of(daemons, *flags, loss=0.5, **job):
+def loop_of(daemons, *flags, loss=0.5):
     data = str(idx_folder(daemons.folder / "data"))
     ps = daemons.ps("--model=logistic", "--data", data, "--epochs=2", "--batch-size=20", *flags)
     session = Session(Target.of(ps.address, 100), idl.Codec.RAW, device="cpu")
-    job = Job(data=data, batch_size=20, **job)
+    job = Job(data=data, batch_size=20)
     trainer = Counter(load.for_job(job), session.layout, loss)
     return ps, trainer, Loop(session, Prefetcher(session, job.prefetch), trainer, job)
-
-
-@pytest.mark.slow
-def test_blocking_local_steps_start_from_the_workers_own_last_delta(daemons):
-    _, trainer, loop = loop_of(daemons, "--local-steps=2", local_steps=2, blocking=True, prefetch="eager")
-    loop.run()
-    assert trainer.starts == list(range(0, 20, 2))
 
 
 def test_loss_that_is_not_finite_uploads_nothing_and_a_sound_loop_then_applies_every_batch_once(daemons):
@@ -63,7 +55,7 @@ def test_loss_that_is_not_finite_uploads_nothing_and_a_sound_loop_then_applies_e
 def test_gradient_that_overflows_before_the_loss_does_is_divergence_too(daemons):
     _, trainer, loop = loop_of(daemons, "--mode=async")
     for value, words in ((1e20, "square overflows"), (np.nan, "NaN or Inf")):
-        trainer.train = lambda *_, value=value: (0.5, {1: np.full(4, value, "f4")})
+        trainer.gradient = lambda *_, value=value: (0.5, {1: np.full(4, value, "f4")})
         with pytest.raises(PSError, match=f"diverged: .* '1:bias' .*{words}.*; lower --learning-rate") as caught:
             Loop(loop._session, loop._prefetcher, trainer, loop._job).run()
         assert caught.type is Diverged  # so the exit status is 1, and not that of bad input

@@ -17,27 +17,23 @@ from worker.keras_trainer import KerasTrainer
 from worker.sparse_trainer import SparseTrainer
 
 
-@pytest.mark.parametrize("local_steps", [1, 3])
 @pytest.mark.parametrize("function", ["small", "assorted", "embedding", "custom"])
-def test_uploads_take_the_ps_where_keras_goes(tmp_path, function, local_steps):
-    job = Job(f"{models.__file__}:{function}", str(idx_folder(tmp_path)), seed=0, local_steps=local_steps)
+def test_uploads_take_the_ps_where_keras_goes(tmp_path, function):
+    job = Job(f"{models.__file__}:{function}", str(idx_folder(tmp_path)), seed=0)
     data = load.for_job(job)
     reference = ServedModel.of(job, data)
     optimizer = optimizers.compiled(reference.keras.optimizer, job)
-    trainer, rig = KerasTrainer(job, data, optimizer), Rig(tensors=reference.layout, optimizer=optimizer)
+    trainer, rig = KerasTrainer(job, data), Rig(tensors=reference.layout, optimizer=optimizer)
     trainer.warm_up()
     session = rig.join("a")
     rig.store.upload(session, Update(1, dict(enumerate(reference.weights.read())), idl.Kind.PARAMETERS))
     for upload in range(3):
-        parts = [data.leased(20 * step, 20 * step + 19, 0) for step in range(upload, upload + local_steps)]
-        batches = [trainer.batch(part) for part in parts]
-        _, arrays = trainer.train(rig.store.shard.weights.arrays, batches, optimizer.learning_rate)
-        if local_steps == 1 and optimizer.clips:
+        batch = trainer.batch(data.leased(20 * upload, 20 * upload + 19, 0))
+        _, arrays = trainer.gradient(rig.store.shard.weights.arrays, batch)
+        if optimizer.clips:
             arrays = optimizer.clipped(arrays)
-        kind = idl.Kind.GRADIENT if local_steps == 1 else idl.Kind.DELTA
-        rig.store.upload(session, Update(2 + upload, {p: a.copy() for p, a in arrays.items()}, kind, steps=local_steps))
-        for batch in batches:
-            reference.keras.train_on_batch(*batch)
+        rig.store.upload(session, Update(2 + upload, {p: a.copy() for p, a in arrays.items()}))
+        reference.keras.train_on_batch(*batch)
     for ours, expected in zip(rig.store.shard.weights.arrays, reference.weights.read(), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
 
@@ -50,8 +46,8 @@ def test_sparse_step_in_numpy_has_the_gradient_of_its_keras_model(tmp_path, task
     table, bias = (np.random.default_rng(0).random(tensor.shape, np.float32) for tensor in model.layout)
     model.load([table, bias])
     trainer, samples = SparseTrainer(model.data, model.layout), model.data.train[:3]
-    (ids,) = trainer.rows([batch := trainer.batch(samples)]).values()
-    loss, gradients = trainer.train([table[ids], bias], [batch], 0)
+    (ids,) = trainer.rows(batch := trainer.batch(samples)).values()
+    loss, gradients = trainer.gradient([table[ids], bias], batch)
     model.keras.compile(keras.optimizers.SGD(1 / builtin.loss_unit("sparse", model.data)), model.keras.loss)
     assert loss == pytest.approx(model.keras.train_on_batch(np.asarray(samples.x), samples.y)[0], rel=1e-5)
     assert ids.tolist() == [0, 2, 6]

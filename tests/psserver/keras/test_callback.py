@@ -110,6 +110,26 @@ def test_constraint_holds_whatever_others_add(ps):
     assert ours.get_weights()[0].min() == 0
 
 
+def test_counter_that_the_steps_raise_is_kept(ps):
+    train(ours := model(models.with_more_state), ps)
+    assert [ours.layers[2].count.numpy(), held(ps)[0][0]] == [9, 9]
+
+
+def test_ftrl_keeps_what_the_ps_held_and_what_others_add(ps):
+    (ours := model()).compile(keras.optimizers.Ftrl(1e-7), ours.loss)
+    train(ours, ps, epochs=0)
+    with Client(ps.address) as other:
+        other.upload({"0:kernel": np.ones((64, 16))}, kind="parameters")
+    train(ours, ps, pushing(ps, 0.125))
+    np.testing.assert_allclose(ours.get_weights()[0], 1 + 9 * 0.125, atol=1e-3)
+
+
+def test_weights_that_are_no_longer_finite_stop_the_copy_and_leave_the_ps_sound(ps):
+    with pytest.raises(PSError, match="training diverged"):
+        train(model(), ps, x=X * np.nan)
+    assert held(ps)[1].updates_applied == 0
+
+
 def test_bounded_ps_refuses_a_stale_delta(daemons):
     ps = daemons.plain_store("--mode=bounded", "--max-staleness=2")
     train(model(), ps, pushing(ps, 0))
