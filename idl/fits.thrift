@@ -64,6 +64,7 @@ struct Decision {
   9: optional string cause,       // of an early end
   10: optional i32 result_epoch,  // from 1: the one whose weights the call ends with
   11: optional i64 batches,       // in this epoch and the later ones, if that has changed
+  12: optional i64 generation,    // of the ps that has the chief's edit of the weights; any other ignores the decision
 }
 
 // Begins a call, or goes on with one under another layout or for more epochs.
@@ -153,6 +154,10 @@ service Fits {
   // Takes the call that the ps has as the script's own. If it is unfinished, it gets these epochs and batches.
   void adopt_fit(1: required string session, 2: required Call call, 3: required map<string, string> signature,
                  4: required FitConfig config) throws (1: store.Failure failure),
+  // Keeps these tensors as attachments until the decision, for a chief that must make its edit of them again.
+  // It gives the version that the edit is to replace, or a generation of 0 if no decision on `epoch` is due.
+  store.Version begin_edit(1: required string session, 2: required Call call, 3: required i32 epoch,
+                           4: required list<i32> tensors) throws (1: store.Failure failure),
   void decide_fit(1: required string session, 2: required Call call, 3: required Decision decision)
       throws (1: store.Failure failure),
   // Says which of these the ps has, so that they need not travel.

@@ -10,6 +10,8 @@ from psserver.client.outgoing import Outgoing
 from psserver.client.replica import Replica
 from psserver.client.rounds import Batch, RoundDriver
 from psserver.client.squares import SharedSquares
+from psserver.tensors.layout import Array
+from psserver.wire.codecs import LOSSY
 
 DIVERGED = b"diverged "  # begins the tally of a stretch whose weights are no longer finite
 
@@ -63,6 +65,19 @@ class EpochDriver(RoundDriver):
         """Gives what the epoch's other stretches have shared, if there is news of that."""
         shared, self._plan.shared = self._plan.shared, None
         return None if shared is None else [bytes(each.shared) for each in shared if each.stretch != self._stretch]
+
+    def publish(self, merged: list[Array], decision: idl.Decision, *, with_view: bool) -> None:
+        """Gives the ps what the chief has made of these weights, and perhaps the view too, for a decision to follow."""
+        edited, is_viewed = self._edited(merged), with_view and self._session.codec in LOSSY
+        if positions := {*edited, *(p for p, tensor in enumerate(self._layout) if is_viewed and tensor.tolerates_loss)}:
+            while (base := self._worker.begin_edit(decision.epoch, edited)).generation:
+                is_overtaken, decision.generation = (
+                    base.generation == decision.generation,
+                    base.generation,
+                )  # by a client
+                if self._publish(sorted(positions), None if is_overtaken else base):
+                    return
+            decision.generation = base.generation
 
     def upcoming(self) -> Iterator[int]:
         return (start - self._plan.own_start for start in super().upcoming())

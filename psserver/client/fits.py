@@ -24,9 +24,9 @@ from psserver.config.script import Placement
 from psserver.config.spec import Address, ClusterSpec, Source
 from psserver.errors import InputError
 from psserver.limits import MIB
-from psserver.store.attachments import OPTIMIZER
+from psserver.store.attachments import OPTIMIZER, unedited
 from psserver.tensors import buffers, spill
-from psserver.tensors.layout import Array, Layout
+from psserver.tensors.layout import Array, Layout, Version
 from psserver.wire import blobs
 
 _PATIENCE_SECONDS, _SILENCE_SECONDS = 900.0, 60.0
@@ -194,6 +194,20 @@ class ScriptWorker:
 
     def adopt(self, signature: dict[str, str], config: idl.FitConfig) -> None:
         self._ask("adopt_fit", signature=signature, config=config)
+
+    def begin_edit(self, epoch: int, positions: list[int]) -> Version:
+        version = self._ask("begin_edit", epoch=epoch, tensors=positions)
+        assert isinstance(version, idl.Version)
+        return Version.of(version)
+
+    def without_edits(self, epoch: int, weights: Sequence[Array]) -> list[Array]:
+        """Undoes, in the weights that this epoch is to open with, an edit that no decision has followed."""
+        names = {position: unedited(epoch, position) for position in range(len(weights))}
+        kept = {position: self.attachment(name) for position, name in names.items() if name in self._attached}
+        return [
+            array if (data := kept.get(position)) is None else data.view(array.dtype).reshape(array.shape)
+            for position, array in enumerate(weights)
+        ]
 
     def decide(self, decision: idl.Decision) -> None:
         self._ask("decide_fit", decision=decision)

@@ -1,7 +1,7 @@
 """The driver's preset for a job in rounds. The ps leases out the data, and plans each round's length and codec."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -83,14 +83,15 @@ class RoundDriver(Driver):
             buffers.drop_unused()
         return list((self._session.download_exactly() if exactly else self._session.download()).values())
 
-    def _lossy(self) -> list[int]:
-        return [p for p, tensor in enumerate(self._layout) if tensor.tolerates_loss and self._session.codec in LOSSY]
+    def _edited(self, merged: list[Array]) -> list[int]:
+        return [position for position, array in enumerate(merged) if not self._replica.holds(position, array)]
 
-    def publish(self, merged: list[Array], *, with_view: bool = False) -> None:
-        """Makes whatever the replica now has in place of these weights the ps's own, and perhaps the view too."""
-        replica, viewed = self._replica, set(self._lossy() if with_view else ())
-        if changed := [p for p, array in enumerate(merged) if p in viewed or not replica.holds(p, array)]:
-            self._session.upload(Outgoing({p: replica.view(p) for p in changed}, idl.Kind.PARAMETERS))
+    def _publish(self, positions: Iterable[int], base: Version | None = None) -> bool:
+        """Makes these tensors of the replica the ps's own, unless it has moved on from `base`."""
+        outgoing = Outgoing(
+            {position: self._replica.view(position) for position in positions}, idl.Kind.PARAMETERS, base
+        )
+        return not outgoing.arrays or self._session.upload(outgoing).outcome == idl.Outcome.APPLIED
 
     def let_go(self) -> None:
         """Frees its copy of the ps's weights. If it trains again, it begins with a whole download."""
@@ -228,5 +229,5 @@ class RoundDriver(Driver):
     def _finish(self, merged: list[Array]) -> None:
         """Turns the merged weights, which the replica holds, into the job's result."""
         self._replica.finish()
-        self.publish(merged)
+        self._publish(self._edited(merged))
         self._replica.must_finish = False

@@ -10,6 +10,11 @@ OPTIMIZER = "optimizer"  # a worker's slots, for the workers that join later
 SQUARES = "squares"  # begins the name of an owner's second moments
 
 
+def unedited(epoch: int, position: int) -> str:
+    """Names a tensor as the merge before this epoch left it, while the chief's decision is yet to follow its edit."""
+    return f"unedited {epoch} {position}"
+
+
 class Attachments(dict[str, Array]):
     def put(self, name: str, data: Array) -> None:
         if not 0 < len(name) <= limits.NAME_CHARACTERS:

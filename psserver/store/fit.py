@@ -244,9 +244,9 @@ class Fit:
             if 0 < batches < UNKNOWN and not self.config.batches:
                 self.config.batches = batches
 
-    def awaits(self, session: SessionRecord, decision: idl.Decision) -> bool:
-        """Says whether the decision is due: not repeated, and not overtaken by the ps's return to a checkpoint."""
-        return self.is_chief(session) and self.phase == idl.Phase.CLOSED and decision.epoch == self._saved["epoch"] + 1
+    def awaits(self, session: SessionRecord, epoch: int) -> bool:
+        """Says whether a decision is due: not repeated, and not overtaken by the ps's return to a checkpoint."""
+        return self.is_chief(session) and self.phase == idl.Phase.CLOSED and epoch == self._saved["epoch"] + 1
 
     def decide(self, decision: idl.Decision) -> None:
         coordinator, self._saved, self.steering = self._coordinator, decided(self.save(), decision), None

@@ -167,7 +167,7 @@ class Call:
             elif driver is not None and driver.slots.is_due():
                 driver.slots.send()
             if driver is not None and not is_new_run:
-                driver.publish(self._merged, with_view=ends and cause is not None)
+                driver.publish(self._merged, decision, with_view=ends and cause is not None)
             if ends:
                 worker.store_model(idl.ModelFile.SAFETENSORS, *replica.saved())
                 worker.report()
@@ -345,7 +345,7 @@ class Call:
             driver.slots.catch_up()
             driver.is_new = False
         records = [self._loop.decode(json.loads(each)) for each in tallies]
-        driver.load(self._merged)
+        driver.load(self.worker.without_edits(self.epoch + 1, self._merged))
         self.batches, self.notes = self._steps.combine(records)
         if self._is_shared:  # so that what the script draws next is the same in every copy
             Generators().seed(self._state["seed"], self.epoch)

@@ -6,7 +6,7 @@ The user's settings are changed only inside `step`, so schedulers and checkpoint
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from psserver.errors import InputError
 from psserver.optim import merge
 from psserver.tensors import spill
 from psserver.tensors.layout import Array
+from psserver.torch import iterates
 from psserver.torch.values import Decoder, Encoder, is_plain
 
 log = logging.getLogger(__name__)
@@ -56,19 +57,28 @@ class Optimizers:
                     group[name] = own[name]
 
     @contextlib.contextmanager
-    def sharing(self) -> Iterator[None]:
-        """Adjusts each step inside to `workers`."""
-        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
+    def sharing(self, after_step: Callable[[Any], None]) -> Iterator[None]:
+        """Adjusts each step inside to `workers`, and then calls `after_step` with its optimizer."""
+
+        def after(optimizer: Any, *_: object) -> None:
+            self._restore()
+            if not self._own:
+                iterates.after_step(optimizer)
+                after_step(optimizer)
+
+        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(after):
             try:
                 yield
             finally:
                 while self._own:
-                    self._after()
+                    self._restore()
 
     def _before(self, optimizer: Any, *_: object) -> None:
         self._own.append(replaced := [])
         if len(self._own) > 1:  # it is inside another
             return
+        if self.workers > 1 and "ftrl" in type(optimizer).__name__.lower():
+            raise InputError("FTRL computes the weights from sums of its own, and would undo each merge; use Adagrad")
         known = {id(group) for group in self.groups()}
         for group in optimizer.param_groups:
             if id(group) not in known and any(isinstance(each, torch.nn.Parameter) for each in group["params"]):
@@ -80,7 +90,7 @@ class Optimizers:
                 replaced.append((group, {name: group[name] for name in changes}))
                 group.update(changes)
 
-    def _after(self, *_: object) -> None:
+    def _restore(self) -> None:
         for group, own in self._own.pop():
             group.update(own)
 
@@ -127,15 +137,21 @@ class Optimizers:
         if not any(optimizer.state for optimizer in self.all):
             return None
         encoder = Encoder(attaches=True, copies=False)
-        text = json.dumps(encoder.encode([optimizer.state_dict()["state"] for optimizer in self.all]))
-        arrays: dict[str, Any] = encoder.attachments | {"state": np.frombuffer(text.encode(), np.uint8)}
+        states = [iterates.shifted(each, each.state_dict()["state"], iterates.names(each), -1) for each in self.all]
+        texts = {"state": encoder.encode(states), "iterates": list(map(iterates.names, self.all))}
+        arrays: dict[str, Any] = {
+            key: np.frombuffer(json.dumps(each).encode(), np.uint8) for key, each in texts.items()
+        }
+        arrays |= encoder.attachments
         np.savez(file := spill.Spill(), **arrays)
         return file.take()
 
     def unpack(self, data: Array) -> None:
         with np.load(spill.Reader(data)) as file:
             states = Decoder(file.get).decode(json.loads(bytes(file["state"])))
-        for optimizer, state in zip(self.all, states, strict=True):
-            groups = optimizer.param_groups
+            found = json.loads(bytes(file["iterates"])) if "iterates" in file else [[]] * len(states)
+        for optimizer, stored, names in zip(self.all, states, found, strict=True):
+            iterates.adopt_names(optimizer, names)
+            groups, state = optimizer.param_groups, iterates.shifted(optimizer, stored, names, 1)
             optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
             optimizer.param_groups = groups  # a wrapper may share them

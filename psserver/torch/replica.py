@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from psserver.optim import merge
 from psserver.optim.carry import Rule
 from psserver.tensors.layout import Array
+from psserver.torch import iterates
+from psserver.torch.bounds import Bounds
 from psserver.torch.freezing import Freezing
 from psserver.torch.hyperparameters import Hyperparameters, Reach, Record
 from psserver.torch.optimizers import Optimizers
@@ -37,7 +39,7 @@ class TorchReplica(Tensors):
         self.hyperparameters: Hyperparameters
         self.freezing: Freezing
         self._averages: AverageWatch | None = None
-        self._probe = Probe(self)
+        self._probe, self.bounds = Probe(self), Bounds(self)
         self._after_batch: Callable[[], None]
         self._norms: dict[Any, float | None] = {}  # with their own momentum
         self._is_shared, self._position = False, 0
@@ -47,13 +49,14 @@ class TorchReplica(Tensors):
         norms = (each for each in self.model.modules() if isinstance(each, _NormBase) and each.momentum != 0)
         self._norms = {each: each.momentum for each in norms if (each.momentum or 0) < merge.SHARED_BLEND}
         self.schedules.begin_epoch()
+        self.bounds.begin_epoch(is_shared=is_shared)
         self.hyperparameters = Hyperparameters(self.optimizers.groups(), self.model, self.reach, is_shared=is_shared)
         known = {id(each) for each in self._parameters() if each.is_floating_point()}
         parameters = {place.name: place.tensor for place in self.places if id(place.tensor) in known}
         self.freezing = Freezing(parameters, is_shared=is_shared)
         self._averages = AverageWatch(self.holders, self.model) if is_shared and self.holders else None
         try:
-            with self.optimizers.sharing(), contextlib.closing(self.freezing):
+            with self.optimizers.sharing(self.bounds.after_step), contextlib.closing(self.freezing):
                 yield
         finally:
             self._share_norms(is_shared=False)
@@ -79,6 +82,7 @@ class TorchReplica(Tensors):
         self.freezing.after_batch(self._position)
         if self._averages is not None:
             self._averages.after_batch()
+        self.bounds.after_batch()
         self._after_batch()
 
     def end_epoch(self, steps: Sequence[int], records: Sequence[Record]) -> None:
@@ -91,6 +95,20 @@ class TorchReplica(Tensors):
         numbers.apply(math.inf, with_groups=with_groups)
         self.schedules.end_epoch(steps)
 
+    def write(self, arrays: Mapping[int, Array]) -> None:
+        self._move_iterates(arrays, lambda position: arrays[position] - self.view(position))
+        super().write(arrays)
+
+    def add(self, changes: Mapping[int, Array]) -> None:
+        self._move_iterates(changes, changes.__getitem__)
+        super().add(changes)
+
+    def _move_iterates(self, positions: Iterable[int], change: Callable[[int], Array]) -> None:
+        for optimizer in filter(iterates.names, self.optimizers.all):
+            for position in positions:
+                for slot in iterates.of(optimizer, self.places[position].tensor):
+                    slot.data += torch.tensor(change(position)).to(slot)
+
     def rules(self, positions: Sequence[int]) -> dict[int, Rule | None]:
         return self._probe.rules(positions)
 
@@ -101,10 +119,11 @@ class TorchReplica(Tensors):
         self.optimizers.unpack(data)
 
     def drop_momentum(self) -> None:
-        for state in (state for each in self.optimizers.all for state in each.state.values()):
-            for name in ("exp_avg", "momentum_buffer"):
-                if isinstance(state.get(name), torch.Tensor):
-                    state[name].zero_()
+        for optimizer in self.optimizers.all:
+            names = {"exp_avg", "momentum_buffer"}.difference(iterates.names(optimizer))
+            for slot in (own.get(name) for own in iterates.slots_by_weight(optimizer).values() for name in names):
+                if isinstance(slot, torch.Tensor):
+                    slot.zero_()
 
     def squares(self) -> Array:
         parts = [

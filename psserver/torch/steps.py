@@ -16,7 +16,7 @@ from psserver.torch.totals import Totals
 from psserver.torch.values import Decoder, Encoder
 
 # What a stored tally may lack.
-_UNCHANGED: dict[str, Any] = {"numbers": {}, "batches": 0, "freezing": {"frozen": {}, "trained": []}}
+_UNCHANGED: dict[str, Any] = {"numbers": {}, "batches": 0, "bounds": {}, "freezing": {"frozen": {}, "trained": []}}
 
 
 class Step(NamedTuple):
@@ -80,7 +80,11 @@ class Steps:
         numbers = self._replica.hyperparameters.record
         record = {"totals": self._totals.record(), "steps": steps, "note": self.note, "batches": self._batches}
         samples, self._samples = self._samples, 0
-        record |= {"numbers": numbers, "freezing": self._replica.freezing.record()}
+        record |= {
+            "numbers": numbers,
+            "freezing": self._replica.freezing.record(),
+            "bounds": self._replica.bounds.record,
+        }
         return Counted(samples, _encoded(record), _encoded(numbers) if numbers else None)
 
     def combine(self, records: Sequence[dict[str, Any]]) -> tuple[int, list[dict[str, Any]]]:
@@ -90,6 +94,7 @@ class Steps:
         steps = [sum(record["steps"][place] for record in records) for place in places]
         replica.end_epoch(steps, [record["numbers"] for record in records])
         replica.freezing.combine([(record["batches"], record["freezing"]) for record in records])
+        replica.bounds.apply([record["bounds"] for record in records])
         self._totals.combine([record["totals"] for record in records])
         self.has_trained = True
         notes = sorted((record["note"] for record in records if record["note"]), key=lambda note: note["at"])

@@ -57,6 +57,12 @@ def test_job_survives_the_death_of_each_process_in_each_stage(tmp_path):
 
 
 @pytest.mark.slow
+def test_callbacks_edit_of_the_weights_counts_once_whoever_dies_before_the_next_epoch(tmp_path):
+    result = run("psctl", "run", "--workers=1", "--durable", SCRIPTS / "edit_at_death.py", "keras", cwd=tmp_path)
+    assert result.stdout == "[0.0, 1.0, 2.0, 3.0, 4.0]\n", result.stderr
+
+
+@pytest.mark.slow
 def test_exception_in_any_copy_ends_the_run_with_its_traceback(tmp_path):
     result = run("psctl", "run", SCRIPTS / "two_stages.py", "exception:1", cwd=tmp_path)
     assert result.returncode == 1

@@ -24,3 +24,9 @@ def test_loop_survives_each_death_and_an_exception_is_no_break(tmp_path):
     weights = safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")
     assert float(weights["weight"] + weights["bias"]) == pytest.approx(3, abs=1e-3)
     assert "wrote model.safetensors" in resumed.stderr
+
+
+def test_edit_between_two_epochs_counts_once_whoever_dies_before_the_next(tmp_path):
+    script = SCRIPT.with_name("edit_at_death.py")
+    result = run("psctl", "run", "--workers=1", "--checkpoint-every=0.01", script, "torch", cwd=tmp_path)
+    assert result.stdout == "[0.0, 1.0, 2.0, 3.0, 4.0]\n", result.stderr

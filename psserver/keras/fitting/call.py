@@ -170,7 +170,8 @@ class Call:
             self._reseed(state, status)
         if is_last := status.epoch >= self._arguments.epochs:
             self._worker.send_slots_ahead(self._trainer.replica.slots())
-        driver.load(merged := driver.merged_weights(exactly=is_last))
+        merged = driver.merged_weights(exactly=is_last)
+        driver.load(self._worker.without_edits(status.epoch, merged))
         self._validation.is_shared = state.shares_validation and self._validation.prepare(state.seed)
         self._feed.finish(epoch - state.first_epoch, is_last=is_last)
         tallies = [Tally.decode(bytes(record), self._model) for record in status.tallies or ()]
@@ -205,7 +206,7 @@ class Call:
         state.shares_validation = chief.is_shared and not decision.ends and self._validation.can_share(decision.epoch)
         decision.state, decision.diverged = state.encode(), state.diverged
         if merged is not None and not state.diverged and driver is not None:
-            driver.publish(merged, with_view=decision.ends and decision.epoch < self._arguments.epochs)
+            driver.publish(merged, decision, with_view=decision.ends and decision.epoch < self._arguments.epochs)
         if decision.ends:
             if merged is not None and driver is not None:  # saving needs their memory
                 merged.clear()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 import gevent
+import numpy as np
 from gevent.lock import Semaphore
 
 import idl
@@ -23,7 +24,7 @@ from psserver.server.shards.sole import Sole
 from psserver.storage.checkpoint import Checkpoint
 from psserver.storage.schema import Header, SavedFit
 from psserver.store import fit
-from psserver.store.attachments import Attachments
+from psserver.store.attachments import Attachments, unedited
 from psserver.store.sessions import SessionRecord
 from psserver.tensors import buffers
 from psserver.tensors.layout import Layout
@@ -231,12 +232,26 @@ class FitsService:
         """Says whether its attachments are here. A restart of the ps loses those that no checkpoint had."""
         return all(name in self._store.attachments for name in decision.attachments)
 
+    def begin_edit(self, peer: Peer, session: str, call: idl.Call, epoch: int, tensors: list[int]) -> idl.Version:
+        member, current = self._member(session), self._store.fit
+        with self._deciding:
+            if not (current and current.index == call.index and current.awaits(member, epoch)):
+                return idl.Version(generation=0, step=0)
+            weights = self._role.snapshot()
+            for position in tensors:
+                weights.layout.at(position)
+                data = weights.arrays[position].reshape(-1).view(np.uint8)
+                self._store.attachments.setdefault(unedited(epoch, position), data)
+            if self._job.durable and tensors:  # the log will have the edit, and holds no attachment
+                self._checkpoints.save(again=True)
+        return weights.version.message()
+
     def decide_fit(self, peer: Peer, session: str, call: idl.Call, decision: idl.Decision) -> None:
         member, current, store = self._member(session), self._store.fit, self._store
         with self._deciding:
-            if not (current and current.index == call.index and current.awaits(member, decision)):
+            if not (current and current.index == call.index and current.awaits(member, decision.epoch)):
                 return
-            if not self._has_all(decision):
+            if not self._has_all(decision) or decision.generation not in (None, self._coordinator.version.generation):
                 return
             store.attachments, record = (
                 store.attachments.only(decision.attachments),
@@ -259,15 +274,11 @@ class FitsService:
                     gevent.sleep(1)
                 self._checkpoints.remove_older()
                 self._results.write_progress()
-            elif self._job.durable and (decision.attachments or self._were_weights_replaced()):
-                # The log's next record refers to those. From its last, the chief would change the weights again.
+            elif self._job.durable and decision.attachments:  # the log's next record refers to those
                 self._checkpoints.save(again=True)
             else:
                 self._checkpoints.hurry()  # so that a crash seldom repeats an epoch that callbacks have seen
         self._lifecycle.notify()
-
-    def _were_weights_replaced(self) -> bool:
-        return (weights := self._store.shard.weights).replaced == weights.version.step
 
     def _write_result(self, record: SavedFit) -> None:
         header, weights = self._checkpoints.header(self._store.layout, record), list(self._role.snapshot().arrays)

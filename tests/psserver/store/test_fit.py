@@ -71,7 +71,7 @@ class Simulation:
         seen = sorted(batch for tally in status.tallies for batch in json.loads(tally))
         made = decision(status.epoch, [*json.loads(status.state or "[]"), seen])
         for _ in range(2):
-            if self.fit.awaits(session, made):
+            if self.fit.awaits(session, made.epoch):
                 assert not number
                 self.fit.decide(made)
 

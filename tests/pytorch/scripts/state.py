@@ -162,6 +162,57 @@ def pruned_between_two_epochs():
     return {"error": error(model, 0.03), "zeros": zeros}
 
 
+@script(core=("shared",))
+def bounds_after_each_step():
+    unit, short, clamped = nn.Linear(4, 16), nn.Linear(16, 16), nn.Linear(16, 16)
+    model = nn.Sequential(unit, short, clamped, nn.Linear(16, 1)).to(DEVICE)
+    job, excess = join(model, optimizer := optim.SGD(model.parameters(), 0.01)), []
+    for _ in job.epochs(6):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+            unit.weight.data = nn.functional.normalize(unit.weight.data)
+            short.weight.data.renorm_(2, 1, 0.4)
+            clamped.weight.data.clamp_(0, 0.1)
+            clamped.bias.data *= 0.99
+        off = (unit.weight.norm(dim=1) - 1).abs(), short.weight.norm(dim=0) - 0.4, clamped.weight - 0.1, -clamped.weight
+        excess.append([max(0, each.max().item()) for each in off])
+    return {"error": error(model, 0.05), "excess": near(excess, 1e-6)}
+
+
+class DualAveraging(optim.Optimizer):
+    """SGD that computes the weights from their first values and the sum of all gradients."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1  # beside the parameters' slots, as MADGRAD has it
+        for weight in self.param_groups[0]["params"]:
+            if not (state := self.state[weight]):
+                state.update(first=weight.clone(), sum=torch.zeros_like(weight))
+            state["sum"] += weight.grad
+            weight.copy_(state["first"] - self.defaults["lr"] * state["sum"])
+
+
+@script(core=("shared", "resumed"))
+def optimizer_that_computes_the_weights_from_its_slots():
+    job = join(model := line(), optimizer := DualAveraging(model.parameters(), 0.0015))
+    for _ in job.epochs(12):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+    return {"error": error(model, 0.08)}
+
+
+@script(refusal="FTRL computes the weights")
+def ftrl():
+    job = join(model := line(), optimizer := type("FTRL", (DualAveraging,), {})(model.parameters(), 0.02))
+    for _ in job.epochs(3):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+    return {"error": error(model)}
+
+
 class Shadow:
     def __init__(self, model):
         self.tensors = [each.detach().clone() for each in model.parameters()]
