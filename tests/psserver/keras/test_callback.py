@@ -30,6 +30,16 @@ def test_one_copy_goes_where_plain_fit_goes_and_leaves_the_ps_there(ps, function
     assert (status.updates_applied, status.samples_applied) == (5, 140)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["topk", "int4", "bf16"])
+def test_lossy_codec_leaves_the_copy_near_plain_fit_and_exactly_on_the_ps(ps, codec):
+    plain, ours = model(), model()
+    plain.fit(X, Y, 8, 12, shuffle=False, verbose=0)
+    ours.fit(X, Y, 8, 12, shuffle=False, verbose=0, callbacks=[ParameterServer(ps.address, codec=codec)])
+    np.testing.assert_array_equal(ours.get_weights()[0], held(ps)[0][0])
+    assert ours.evaluate(X, Y, verbose=0) == pytest.approx(plain.evaluate(X, Y, verbose=0), rel=0.3)
+
+
 def test_later_copy_starts_from_the_ps_and_another_model_is_refused(ps):
     first, second = model(), models.small((8, 8), 4)
     first.fit(X, Y, verbose=0, callbacks=[ParameterServer(ps.address)])
