@@ -39,12 +39,14 @@ def tiny(*_: object) -> Any:
 
 
 def idle(*_: object) -> Any:
-    """Its step only sleeps, so all of a worker's CPU time is the rounds'. No codec's time depends on the values."""
+    """Its step all but sleeps, so a worker's CPU time is the rounds'. No codec's time depends on the values."""
     import keras
     import tensorflow as tf
 
     class Idle(keras.Sequential):
         def train_step(self, _: Any) -> Any:
+            for kernel in (each.value for each in self.trainable_weights if each.ndim == 2):
+                kernel[:, 0].assign(tf.random.normal(kernel.shape[:1]))  # a row that has not moved would not travel
             return {"loss": tf.numpy_function(lambda: time.sleep(0.25) or 1.0, [], tf.float64)}
 
     return _model(Idle, _WIDTH)
