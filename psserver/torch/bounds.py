@@ -45,7 +45,8 @@ def _fitted(old: Any, new: Any) -> dict[str, float]:
     if torch.equal(old.clamp(lowest := float(new.min()), highest := float(new.max())), new):
         sides = ("min", lowest, new > old), ("max", highest, new < old)
         return {kind: limit for kind, limit, moved in sides if moved.any()}
-    limits = ((kind, float(_norms(new, kind).max())) for kind in _NORMS)
+    kinds = () if _is_close(old, new) else _NORMS  # any would fit a change that is as small as rounding
+    limits = ((kind, float(_norms(new, kind).max())) for kind in kinds)
     return next(({kind: limit} for kind, limit in limits if _is_close(_within(old, kind, limit), new)), {})
 
 
