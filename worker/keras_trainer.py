@@ -53,7 +53,8 @@ class KerasTrainer(Model):
             self.load(weights)
             loss, tensors = self._step(*batch)
         arrays = {position: np.asarray(tensor) for position, tensor in tensors.items()}
-        for position in self._with_role(idl.Role.AVERAGED):
-            rule = carry.Rule(idl.Rule.BLEND, self.layout[position].blend)
-            arrays[position] = carry.to_send(rule, weights[position], arrays[position], 1 - rule.blend)
+        for position, tensor in enumerate(self.layout):
+            if tensor.role == idl.Role.AVERAGED:
+                rule = carry.Rule(idl.Rule.BLEND, tensor.blend)
+                arrays[position] = carry.to_send(rule, weights[position], arrays[position], 1 - rule.blend)
         return float(loss) * builtin.loss_unit(self.name, self.data), arrays

@@ -30,7 +30,7 @@ _WORTH_A_DIGEST = 1024  # bytes
 
 
 @dataclass
-class Steps:
+class _Steps:
     """The steps since the last delta."""
 
     count: int = 0
@@ -68,12 +68,12 @@ class Driver(abc.ABC):
         session.known = {position: _lasting(replica.view(position)) for position in frozen}
         session.overwrites = True
         self._base: Snapshot
-        self._since = Steps()
+        self._since = _Steps()
         self._in_flight: Future[Merged | None] | None = None
 
     def begin(self, snapshot: Snapshot) -> None:
         """Starts from these weights, with nothing unsent."""
-        self._base, self._since, self._in_flight = snapshot, Steps(), None
+        self._base, self._since, self._in_flight = snapshot, _Steps(), None
         self.load(list(snapshot.values()))
         self._replica.take_loss()
 
@@ -116,7 +116,7 @@ class Driver(abc.ABC):
         loss = self._replica.take_loss()
         carried, rules = self._carried.take(steps.count, steps.shared, is_last=is_last)
         outgoing = Outgoing(arrays | carried, idl.Kind.DELTA, steps.base, steps=steps.count, loss=loss, carried=rules)
-        outgoing, self._since = self._before_send(self._with_work(outgoing)), Steps()
+        outgoing, self._since = self._before_send(self._with_work(outgoing)), _Steps()
         return outgoing
 
     def _send(self, outgoing: Outgoing) -> None:

@@ -71,10 +71,8 @@ class EpochDriver(RoundDriver):
         edited, is_viewed = self._edited(merged), with_view and self._session.codec in LOSSY
         if positions := {*edited, *(p for p, tensor in enumerate(self._layout) if is_viewed and tensor.tolerates_loss)}:
             while (base := self._worker.begin_edit(decision.epoch, edited)).generation:
-                is_overtaken, decision.generation = (
-                    base.generation == decision.generation,
-                    base.generation,
-                )  # by a client
+                is_overtaken = base.generation == decision.generation  # by a client's upload, on the same ps
+                decision.generation = base.generation
                 if self._publish(sorted(positions), None if is_overtaken else base):
                     return
             decision.generation = base.generation

@@ -176,8 +176,10 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
         """Weights that an earlier callback has just restored stay in this model, and are no step for the others."""
         weights = self._replica.weights
         restored = weights.read()
+        is_restored = not all(map(np.array_equal, restored, self._as_trained))
         with self._open:
-            weights.load(self._as_trained)
+            if is_restored:
+                weights.load(self._as_trained)
             self._driver.finish()
             self._session.drain()
             self._membership.close()
@@ -185,5 +187,5 @@ class ParameterServer(keras.callbacks.Callback):  # type: ignore[misc]
             with contextlib.closing(Session(self._target, idl.Codec.LOSSLESS)) as exact:
                 self._driver.load(list(exact.download().values()))
         roles.apply_constraints(self.model)
-        if not all(map(np.array_equal, restored, self._as_trained)):
+        if is_restored:
             weights.load(restored)

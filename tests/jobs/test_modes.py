@@ -49,8 +49,9 @@ def test_sync_equals_one_keras_process_on_the_n_fold_batch(tmp_path, workers, sa
 
 
 @pytest.mark.slow
-def test_local_steps_of_one_worker_equal_one_keras_process(tmp_path):
-    model = f"{models.__file__}:assorted"
+@pytest.mark.parametrize("function", ["small", "assorted", "embedding", "custom"])
+def test_local_steps_of_one_worker_equal_one_keras_process(tmp_path, function):
+    model = f"{models.__file__}:{function}"
     train(tmp_path, 103, "--model", model, "--workers=1", "--local-steps=3", "--batch-size=16", "--epochs=4")
     assert_equals_keras(tmp_path, model, 103, 16)
 
@@ -60,8 +61,9 @@ def assert_equals_keras(tmp_path, model, samples, batch_size):
     reference = ServedModel.of(job, data := load.for_job(job))
     for epoch in range(4):
         shuffled = data.leased(epoch * samples, (epoch + 1) * samples, 0)
-        reference.keras.fit(shuffled.x, reference.targets(shuffled.y), batch_size, shuffle=False, verbose=0)
-    trained = keras.saving.load_model(tmp_path / "out" / "model.keras")
+        x, y = reference.inputs(shuffled.x), reference.targets(shuffled.y)
+        reference.keras.fit(x, y, batch_size, shuffle=False, verbose=0)
+    trained = keras.saving.load_model(tmp_path / "out" / "model.keras", {"Gain": models.Gain}, compile=False)
     for ours, expected in zip(trained.get_weights(), reference.keras.get_weights(), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-5)
 

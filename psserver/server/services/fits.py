@@ -232,24 +232,29 @@ class FitsService:
         """Says whether its attachments are here. A restart of the ps loses those that no checkpoint had."""
         return all(name in self._store.attachments for name in decision.attachments)
 
+    def _awaiting(self, member: SessionRecord, call: idl.Call, epoch: int) -> fit.Fit | None:
+        """Gives the present call, if it is this one and waits for this member's decision on the epoch."""
+        current = self._store.fit
+        return current if current and current.index == call.index and current.awaits(member, epoch) else None
+
     def begin_edit(self, peer: Peer, session: str, call: idl.Call, epoch: int, tensors: list[int]) -> idl.Version:
-        member, current = self._member(session), self._store.fit
+        member = self._member(session)
         with self._deciding:
-            if not (current and current.index == call.index and current.awaits(member, epoch)):
+            if self._awaiting(member, call, epoch) is None:
                 return idl.Version(generation=0, step=0)
             weights = self._role.snapshot()
             for position in tensors:
-                weights.layout.at(position)
-                data = weights.arrays[position].reshape(-1).view(np.uint8)
+                weights.layout.at(position)  # which refuses one that it lacks
+                data = np.asarray(buffers.bytes_of(weights.arrays[position]))
                 self._store.attachments.setdefault(unedited(epoch, position), data)
             if self._job.durable and tensors:  # the log will have the edit, and holds no attachment
                 self._checkpoints.save(again=True)
         return weights.version.message()
 
     def decide_fit(self, peer: Peer, session: str, call: idl.Call, decision: idl.Decision) -> None:
-        member, current, store = self._member(session), self._store.fit, self._store
+        member, store = self._member(session), self._store
         with self._deciding:
-            if not (current and current.index == call.index and current.awaits(member, decision.epoch)):
+            if (current := self._awaiting(member, call, decision.epoch)) is None:
                 return
             if not self._has_all(decision) or decision.generation not in (None, self._coordinator.version.generation):
                 return
