@@ -41,7 +41,7 @@ def frame(data: bytes) -> None:
 
 def blob(data: bytes) -> None:
     section, codec = sealed(data[1:]), list(CODECS)[data[0] % len(CODECS)]
-    blobs.decode(LAYOUT, [idl.Section(tensor=0, size=len(section), codec=codec)], section)
+    blobs.decode(LAYOUT, [idl.Section(tensor=0, size=len(section), codec=codec, dithered=data[0] > 127)], section)
 
 
 def saved(data: bytes) -> None:

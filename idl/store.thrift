@@ -73,6 +73,7 @@ struct Section {
   4: optional bool by_rows,      // it begins with a bit for each row of a matrix, and has only the marked rows' values
   5: optional bool corrects,     // in a download that is `exact`: it turns the values at `have` into the ps's own
   6: optional bool by_values,    // with by_rows: each value of the tensor counts as a row
+  7: optional bool dithered,     // with INT8 or INT4, in an upload: its levels take in 0, and its codes are compressed
 }
 
 // Sections lie back to back. A call carries its blob's last piece, after `stage`
@@ -170,7 +171,6 @@ struct RoundPlan {
   6: required i64 samples_applied,
   7: required i32 workers,               // that train; the more, the more momentum the merge has
   9: optional binary steering,           // the chief's
-  10: bool is_closing = 0,               // the job has little data left, so a worker's last delta may be next
   11: bool keeps_slots = 0,              // this worker attaches its optimizer's slots now and then
   12: bool slots_wanted = 0,             // ... and now, since another waits for them
   13: bool has_trained = 0,              // the job is past its first merges, so new slots would set it back

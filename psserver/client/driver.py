@@ -3,7 +3,6 @@
 It knows no framework, and a preset says where the work comes from and when a round is over.
 
 Invariant: the replica holds the last merge that it received, plus all of its own training that is not yet sent.
-In rounds that includes what a codec left out, so error feedback needs no array of its own.
 """
 
 import abc

@@ -1,8 +1,11 @@
 """An upload on its way from arrays to messages: clipped, cut into slices and encoded. One thread at a time."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence, Set
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import idl
 from psserver.errors import Diverged, InputError
@@ -10,8 +13,8 @@ from psserver.optim.optimizers import Optimizer
 from psserver.tensors.layout import NO_ROWS, Array, Layout, Rows, Version, check_values
 from psserver.tensors.sharding import Sharding
 from psserver.wire import blobs, rows
-from psserver.wire.codecs import LOW_BIT
-from psserver.wire.codecs.feedback import Residuals, UploadEncoder, encode_in_place
+from psserver.wire.codecs import deltas
+from psserver.wire.codecs.feedback import Residuals, UploadEncoder
 
 
 class Outgoing(NamedTuple):
@@ -27,11 +30,9 @@ class Outgoing(NamedTuple):
     lease: idl.Lease | None = None
     want_leases: int = 0
     rows: Rows = NO_ROWS
-    round: list[idl.Lease] | None = None  # with this, the arrays are overwritten with what the ps decodes
+    round: list[idl.Lease] | None = None
     tally: idl.Tally | None = None
     carried: list[idl.Carry] | None = None
-    is_last: bool = False  # of a worker's deltas, so that no later one would bring what a codec left out
-    pruned: Set[int] = frozenset()  # the tensors of a round whose weights of 0 are to stay so
 
 
 @contextlib.contextmanager
@@ -59,6 +60,7 @@ class Packer:
     def __init__(self, layout: Layout, codec: int, sharding: Sharding | None) -> None:
         self._layout, self._sharding = layout, sharding
         self._encoders = [UploadEncoder(codec) for _ in range(sharding.count if sharding else 1)]
+        self._random = np.random.default_rng(secrets.randbits(64))  # with no seed, all copies would draw alike
 
     def pack(self, outgoing: Outgoing, sequence: int, optimizer: Optimizer, round_codec: int) -> Packed:
         layout, sharding, arrays = self._layout, self._sharding, outgoing.arrays
@@ -75,19 +77,16 @@ class Packer:
                 ids = sharding.rows(outgoing.rows, index)
                 cut = {p: sharding.slice(p, values, index, outgoing.rows) for p, values in arrays.items()}
                 slices.append((own.narrowed(ids), cut, ids))
-        packed, codec = Packed([], []), idl.Codec.INT8 if outgoing.is_last and round_codec in LOW_BIT else round_codec
+        packed = Packed([], [])
         for encoder, (own, sent, ids) in zip(self._encoders, slices, strict=True):
             if outgoing.round is None:
                 encoded, residuals = encoder.encode(own, sent, outgoing.kind)
             else:
-                encoded, residuals = (
-                    encode_in_place(own, sent, codec, is_last=outgoing.is_last, pruned=outgoing.pruned),
-                    {},
-                )
+                encoded, residuals = deltas.encode(own, sent, round_codec, self._random), {}
             blob, staged = blobs.pack(encoded, reply=False)
             fields: dict[str, Any] = outgoing._asdict()
             fields.update(base=outgoing.base and outgoing.base.message(), rows=rows.pack(ids))
-            del fields["arrays"], fields["is_last"], fields["pruned"]
+            del fields["arrays"]
             packed.uploads.append((idl.Upload(sequence=sequence, blob=blob, **fields), staged))
             packed.residuals.append(residuals)
         return packed

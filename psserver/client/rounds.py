@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 import idl
 from psserver.client.carried import CarriedTensors
 from psserver.client.driver import Driver, Merged
@@ -17,8 +15,6 @@ from psserver.client.slots import SlotKeeper, SlotSender
 from psserver.client.snapshot import Snapshot
 from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Version
-from psserver.wire.codecs import LOSSY, LOW_BIT
-from psserver.wire.codecs.pruning import is_pruned
 
 
 class Batch(NamedTuple):
@@ -53,7 +49,6 @@ class RoundDriver(Driver):
         )
         self._plan: idl.RoundPlan
         self._ends_at = self._sent_at = self._pause_seconds = 0.0
-        self._residuals: dict[int, Array] = {}  # what a codec has left out, while the worker has no data
         self.is_new = True  # it has yet to find out whether the job has trained without it
         self.is_timed = True  # the caller clears it for a step that says nothing of its speed
 
@@ -79,8 +74,7 @@ class RoundDriver(Driver):
     def merged_weights(self, *, exactly: bool = True) -> list[Array]:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
         if exactly:
-            self._residuals = {}  # it will train no more
-            buffers.drop_unused()
+            buffers.drop_unused()  # it will train no more
         return list((self._session.download_exactly() if exactly else self._session.download()).values())
 
     def _edited(self, merged: list[Array]) -> list[int]:
@@ -95,7 +89,7 @@ class RoundDriver(Driver):
 
     def let_go(self) -> None:
         """Frees its copy of the ps's weights. If it trains again, it begins with a whole download."""
-        self._session.latest, self._residuals, self._in_flight = None, {}, None
+        self._session.latest, self._in_flight = None, None
         self._base, self._carried = (
             Snapshot(Version(0, 0), self._layout, {}),
             CarriedTensors(self._layout, self._replica),
@@ -144,12 +138,6 @@ class RoundDriver(Driver):
             if snapshot is None or snapshot.version != Version.of(self._plan.version):
                 snapshot = session.download()
             self.begin(snapshot)
-            weights = list(snapshot.values())
-            for position, residual in self._residuals.items():
-                if not weights[position].all():  # they were pruned meanwhile
-                    residual *= weights[position] != 0
-            self._replica.add(self._residuals)
-            self._residuals = {}
             self._after_load()
         buffers.drop_unused()  # a whole download's is as large as the model, and is not needed again
         return True
@@ -176,12 +164,11 @@ class RoundDriver(Driver):
             self.slots.send()
 
     def _with_work(self, outgoing: Outgoing) -> Outgoing:
-        is_last = not self._holdings and self._plan.is_closing
-        return outgoing._replace(base=self._base.version, round=self._holdings.cut(), is_last=is_last)
+        return outgoing._replace(base=self._base.version, round=self._holdings.cut())
 
     def _exchange(self, outgoing: Outgoing) -> Merged | None:
         session, cpu = self._session, time.thread_time()
-        is_usual = session.latest is not None and not (outgoing.is_last and session.codec in LOSSY)
+        is_usual = session.latest is not None
         merged = super()._exchange(outgoing)
         if merged is None or merged.snapshot.version.generation != self._base.version.generation:
             return None
@@ -195,24 +182,14 @@ class RoundDriver(Driver):
         )
         return merged._replace(grant=self._claim(pace), granted_at=self._clock())
 
-    def _transfer(self, outgoing: Outgoing, on_sent: Callable[[], None]) -> tuple[idl.Receipt, Snapshot | None]:
-        if self._session.codec in LOW_BIT:
-            old = list(self._base.values())
-            pruned = {p for p in self._layout.trainable if is_pruned(old[p], outgoing.arrays[p])}
-            outgoing = outgoing._replace(pruned=pruned)
-        return super()._transfer(outgoing, on_sent)
-
     def _adopt(self, merged: Merged) -> bool:
         assert merged.grant is not None
-        was_lossy = self._session.codec in LOSSY
         if not (counts := self._accept(merged.grant, merged.granted_at)) and self._since.count:
             return False
-        began, new = self._clock(), list(merged.snapshot.values())
+        began = self._clock()
         super()._adopt(merged)
-        if not (goes_on := counts and bool(self._holdings or self._since.count)) and was_lossy:
-            self._residuals = {p: np.subtract(self._replica.view(p), new[p], out=a) for p, a in merged.changes.items()}
         self._pause_seconds = self._clock() - began
-        return goes_on
+        return counts and bool(self._holdings or self._since.count)
 
     # Hooks
 

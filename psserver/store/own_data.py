@@ -93,7 +93,6 @@ class LevelRounds(RoundScheduler):
     def claim(self, session: SessionRecord, *, wanted: int) -> tuple[list[idl.Lease], idl.RoundPlan]:
         leases, plan = super().claim(session, wanted=wanted)
         plan.seconds, plan.workers = _NEVER, max(1, self._ledger.plan.owners)
-        plan.is_closing = not self._ledger.plan.after
         if (part := self._parts().get(self._owners[session.id])) is not None:
             parts = dict(sorted(self._parts().items()))
             plan.own_start, plan.own_sizes = part[0], [stop - start for start, stop in parts.values()]

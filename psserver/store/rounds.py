@@ -138,7 +138,7 @@ class RoundScheduler:
             if self._may_start():
                 steps = self._top_up(worker)
         keeper, ledger = self._keeper(), self._ledger
-        is_keeper, unleased = keeper is not None and keeper.session is session, ledger.plan.total - ledger.cursor
+        is_keeper = keeper is not None and keeper.session is session
         if finish := is_keeper and ledger.finished and not self.is_complete():
             self._finisher = keeper
         plan = idl.RoundPlan(
@@ -148,7 +148,6 @@ class RoundScheduler:
             codec=self._planner.codec,
             workers=coordinator.trainers,
             samples_applied=ledger.applied,
-            is_closing=not ledger.plan.after and unleased <= ledger.cursor - ledger.applied,
             keeps_slots=is_keeper,
             slots_wanted=is_keeper and self.slots_wanted,
             has_trained=coordinator.version.step - self._rules.first_step >= _FIRST_MERGES,

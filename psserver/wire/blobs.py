@@ -14,6 +14,7 @@ from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
 from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, LOW_BIT, QUANTISED, TopK, corrections
+from psserver.wire.codecs.dither import DITHERED
 from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
@@ -41,14 +42,29 @@ def encode(position: int, values: Array, codec: int, steps: int = 1, marks: Arra
     if codec == idl.Codec.RAW and marks is None:
         chunks = [buffers.bytes_of(values)]
     else:
-        writer, codec = SectionWriter(), idl.Codec.LOSSLESS if codec == idl.Codec.RAW else codec
-        if marks is not None:
-            writer.compressed(np.packbits(marks))
+        writer, codec = _marked(marks), idl.Codec.LOSSLESS if codec == idl.Codec.RAW else codec
         if values.size:
             (TopK(steps) if codec == idl.Codec.TOPK else CODECS[codec]).write(values.ravel(), writer)
         chunks = writer.seal()
     size, by_rows = sum(map(len, chunks)), marks is not None or None
     return Encoded(idl.Section(tensor=position, size=size, codec=codec, by_rows=by_rows), chunks)
+
+
+def encode_dithered(
+    position: int, values: Array, codec: int, spacing: float, random: np.random.Generator, marks: Array | None
+) -> Encoded:
+    """Encodes a change by stochastic rounding. `marks` are as in `encode`."""
+    writer, by_rows = _marked(marks), marks is not None or None
+    if values.size:
+        DITHERED[codec].write(values.ravel(), writer, spacing, random)
+    return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec, by_rows=by_rows, dithered=True))
+
+
+def _marked(marks: Array | None) -> SectionWriter:
+    writer = SectionWriter()
+    if marks is not None:
+        writer.compressed(np.packbits(marks))
+    return writer
 
 
 def encode_change(position: int, new: Array, old: Array, codec: int) -> Encoded:
@@ -81,11 +97,11 @@ def _sealed(writer: SectionWriter, section: idl.Section) -> Encoded:
 
 
 def _is_change(section: idl.Section) -> bool:
-    return section.codec in ADDITIVE or bool(section.corrects)
+    return section.codec in ADDITIVE or bool(section.corrects or section.dithered)
 
 
 def read_into(out: Array, section: idl.Section, data: Array) -> None:
-    reader, codec = SectionReader(data), CODECS[section.codec]
+    reader, codec = SectionReader(data), (DITHERED if section.dithered else CODECS)[section.codec]
     out = out.reshape(-1) if section.by_values else out
     if section.corrects:
         corrections.read(reader, out.reshape(-1))
@@ -173,7 +189,7 @@ class Lazy(NamedTuple):
     """A checked section of eight bits a value or fewer, which stays that small until it is added to something."""
 
     tensor: Tensor
-    codec: int
+    section: idl.Section
     content: Array
 
     @property
@@ -182,8 +198,8 @@ class Lazy(NamedTuple):
 
     def parsed(self) -> Quantised:
         with _naming(self.tensor):
-            reader = SectionReader(self.content)
-            quantised = QUANTISED[self.codec].parse(reader, math.prod(self.tensor.shape))
+            reader, codecs = SectionReader(self.content), DITHERED if self.section.dithered else QUANTISED
+            quantised = codecs[self.section.codec].parse(reader, math.prod(self.tensor.shape))
             reader.finish()
         return quantised
 
@@ -201,7 +217,7 @@ def decode_lazily(
         if section.codec not in QUANTISED or section.by_rows:
             arrays |= decode(layout, [section], content)
         else:
-            lazy[section.tensor] = Lazy(tensor, section.codec, content)
+            lazy[section.tensor] = Lazy(tensor, section, content)
             lazy[section.tensor].parsed()
     return arrays, lazy
 
@@ -225,6 +241,8 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}, which no lossy codec may carry")
         if section.corrects and not (repeats and tensor.tolerates_loss and section.codec == idl.Codec.LOSSLESS):
             raise PSError(f"the blob corrects tensor {tensor.name!r}, which only a download with `have` can")
+        if section.dithered and section.codec not in DITHERED:
+            raise PSError(f"tensor {tensor.name!r} is dithered, which only INT8 and INT4 can be")
         if section.by_rows and (not (len(tensor.shape) == 2 or section.by_values) or section.codec == idl.Codec.RAW):
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}; only a compressed matrix travels by rows")
         if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):

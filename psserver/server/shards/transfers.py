@@ -18,7 +18,7 @@ from psserver.store.update import Encoded, Update
 from psserver.tensors.layout import Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
-from psserver.wire.codecs import CODECS, LOSSY, LOW_BIT
+from psserver.wire.codecs import CODECS, LOSSY, QUANTISED
 
 _INLINE_CODEC_BYTES = MIB // 4
 
@@ -49,10 +49,13 @@ class Transfers:
         if all(section.codec == idl.Codec.RAW for section in sections):
             small = len(data) <= INLINE_PASS_BYTES
         else:
-            lazy = LOW_BIT if upload.round is not None else ()  # INT8 is still to be decompressed
-            size = sum(layout.at(p).nbytes for p in {s.tensor for s in sections if s.codec not in lazy or s.by_rows})
-            small = size <= _INLINE_CODEC_BYTES
-            peer.reserve(size)  # a small blob may decode to the whole model
+            lazy, sizes = (
+                QUANTISED if upload.round is not None else (),
+                {s.tensor: layout.at(s.tensor).nbytes for s in sections},
+            )
+            small = sum(sizes.values()) <= _INLINE_CODEC_BYTES
+            # A small blob may decode to the whole model.
+            peer.reserve(sum(sizes[p] for p in {s.tensor for s in sections if s.codec not in lazy or s.by_rows}))
 
         def decode() -> Update:
             with self._stopwatch.measure("decode"):

@@ -1,4 +1,4 @@
-"""Four and two bits a value. These carry changes, never weights: what one leaves out must go with the next."""
+"""Four and two bits a value. These carry changes, never weights: what `LowBit` leaves out must go with the next."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from psserver.wire.codecs.planes import SectionReader, SectionWriter
 RUN = 128  # values that share a scale
 
 _RUNS_AT_A_TIME = 512  # so that temporaries stay in the cache
-_SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e17  # the square of every level fits a float32
+SMALLEST_SCALE, LARGEST_SCALE = 1e-30, 1e17  # the square of every level fits a float32
 
 
 class Quantised(NamedTuple):
@@ -41,8 +41,7 @@ class LowBit:
     def __init__(self, bits: int, spacing: float) -> None:
         """`spacing` is in units of a run's root mean square."""
         self._bits, self._spacing, self._middle = bits, spacing, 2 ** (bits - 1)
-        codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
-        self._levels = (codes - self._middle + 0.5).astype(np.float32)
+        self._levels = levels(bits, self._middle - 0.5)
 
     @np.errstate(over="ignore", under="ignore")
     def write(self, values: Array, out: SectionWriter, base: Array | None = None) -> None:
@@ -52,27 +51,16 @@ class LowBit:
         for first in range(0, len(halves), _RUNS_AT_A_TIME):
             rows = slice(first, first + _RUNS_AT_A_TIME)
             block = values[first * RUN : rows.stop * RUN]
-            block = block if base is None else block - base[first * RUN : rows.stop * RUN]
-            padding = -len(block) % RUN
-            runs = (np.concatenate([block, np.zeros(padding, np.float32)]) if padding else block).reshape(-1, RUN)
-            squares = np.einsum("ij,ij->i", runs, runs)
-            squares[-1] *= RUN / (RUN - padding)
-            halves[rows] = np.minimum(np.sqrt(squares / RUN) * self._spacing, _LARGEST_SCALE).view(np.uint32) >> 16
-            steps = runs * (1 / np.maximum(_scales(halves[rows]), _SMALLEST_SCALE))[:, None]
+            runs, squares = runs_of(block if base is None else block - base[first * RUN : rows.stop * RUN])
+            halves[rows] = np.minimum(np.sqrt(squares) * self._spacing, LARGEST_SCALE).view(np.uint32) >> 16
+            steps = runs * (1 / np.maximum(scales_of(halves[rows]), SMALLEST_SCALE))[:, None]
             steps += self._middle
-            codes[rows] = self._packed(steps.clip(0, 2 * self._middle - 1, out=steps).astype(np.uint8))
+            codes[rows] = packed(steps.clip(0, 2 * self._middle - 1, out=steps).astype(np.uint8), self._bits)
         out.plain(halves)
         out.plain(codes)
 
-    def _packed(self, codes: Array) -> Array:
-        """The low byte of each result holds neighbouring codes, the first in its lowest bits."""
-        if self._bits == 4:
-            pairs = codes.view(np.uint16)
-            return pairs | pairs >> 4
-        return codes.view(np.uint32) * np.uint32(0x01041040) >> 24
-
     def parse(self, section: SectionReader, size: int) -> Quantised:
-        scales = checked(_scales(section.plain(math.ceil(size / RUN), "u2")))
+        scales = checked(scales_of(section.plain(math.ceil(size / RUN), "u2")))
         codes = section.plain(len(scales) * RUN * self._bits // 8, "u1")
         return Quantised(scales, codes.reshape(len(scales), -1), self._levels)
 
@@ -80,13 +68,35 @@ class LowBit:
         self.parse(section, len(out)).add_to(out)
 
 
+def levels(bits: int, zero: float) -> Array:
+    """Lists the values that each of the 256 bytes stands for. `zero` is the code of 0."""
+    return np.asarray((np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1) - zero, np.float32)
+
+
+def runs_of(block: Array) -> tuple[Array, Array]:
+    """Cuts values into runs, of which the last is padded. Returns each one's mean square too."""
+    padding = -len(block) % RUN
+    runs = (np.concatenate([block, np.zeros(padding, np.float32)]) if padding else block).reshape(-1, RUN)
+    squares = np.einsum("ij,ij->i", runs, runs)
+    squares[-1] *= RUN / (RUN - padding)
+    return runs, squares / RUN
+
+
+def packed(codes: Array, bits: int) -> Array:
+    """Joins neighbouring codes in the low byte of each result, the first in its lowest bits."""
+    if bits == 4:
+        pairs = codes.view(np.uint16)
+        return pairs | pairs >> 4
+    return codes if bits == 8 else codes.view(np.uint32) * np.uint32(0x01041040) >> 24
+
+
 def checked(scales: Array) -> Array:
-    if not (np.abs(scales) <= _LARGEST_SCALE).all():
-        raise PSError(f"it has a scale that is NaN or over {_LARGEST_SCALE:g}")
+    if not (np.abs(scales) <= LARGEST_SCALE).all():
+        raise PSError(f"it has a scale that is NaN or over {LARGEST_SCALE:g}")
     return scales
 
 
-def _scales(halves: Array) -> Array:
+def scales_of(halves: Array) -> Array:
     return (halves.astype(np.uint32) << 16).view(np.float32)
 
 

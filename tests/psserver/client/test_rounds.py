@@ -1,5 +1,7 @@
 """A worker's side of rounds against a real ps, with a replica whose answer is known."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import trustme
@@ -64,12 +66,23 @@ def test_nothing_is_lost_to_the_overlap_or_the_codec(session, client, codec):
     session.drain()
     merged, weights = (client.get_global_status().samples_applied - before) / 10, list(client.download().values())
     assert 12 <= merged <= steps
-    # Each side is off by what a codec has left for the next round, however many rounds there were.
+    np.testing.assert_allclose(weights[BIAS], merged * np.float32([1, -2, 0.3, 0]), atol=0.02 * merged)
+    # The view is off by what the ps has yet to send, however many rounds there were.
     room = 1e-4 * steps if codec == idl.Codec.RAW else 1.5 * steps / 12
-    np.testing.assert_allclose(weights[BIAS], merged * np.float32([1, -2, 0.3, 0]), atol=room)
     np.testing.assert_allclose(replica.arrays[BIAS], steps * np.float32([1, -2, 0.3, 0]), atol=room)
     np.testing.assert_allclose(weights[MEAN], 5 * (1 - 0.9**merged), rtol=1e-4)
     np.testing.assert_allclose(replica.arrays[MEAN], 5 * (1 - 0.9**steps), rtol=1e-4)
+
+
+@pytest.mark.parametrize("codec", [idl.Codec.INT4, idl.Codec.INT2])
+def test_workers_that_end_in_mid_round_take_nothing_of_their_merged_steps_with_them(ps, client, codec):
+    before = client.get_global_status().samples_applied
+    for _ in range(4):
+        with contextlib.closing(Session(Target.of(ps, 100), idl.Codec.LOSSLESS, device="cpu")) as session:
+            steps_until(1, session, Replica(), client, codec)
+    merged = (client.get_global_status().samples_applied - before) / 10
+    np.testing.assert_allclose(bias := client.download()["10:bias"] / merged, [1, -2, 0.3, 0], atol=0.02)
+    assert bias[3] == 0
 
 
 def test_clients_new_frozen_tensor_reaches_the_worker(session, client):

@@ -12,8 +12,7 @@ from psserver.store.update import Update
 from psserver.tensors import buffers
 from psserver.tensors.layout import Layout, Tensor, Version
 from psserver.wire import blobs
-from psserver.wire.codecs.feedback import encode_in_place
-from psserver.wire.codecs.pruning import is_pruned
+from psserver.wire.codecs import deltas
 
 LAYOUT = Layout([Tensor("table", (6400, 16), "float32"), Tensor("base", (999,), "float32", idl.Role.FROZEN)])
 
@@ -21,6 +20,10 @@ LAYOUT = Layout([Tensor("table", (6400, 16), "float32"), Tensor("base", (999,), 
 def new_shard():
     state = [np.random.default_rng(0).random(tensor.shape, np.float32) for tensor in LAYOUT]
     return Shard(Optimizer(), LAYOUT, Version(1, 0), state, rounds=True)
+
+
+def sent(delta, codec):
+    return deltas.encode(LAYOUT, {0: delta}, codec, np.random.default_rng(0))
 
 
 def decoded(encoded, base=None):
@@ -37,9 +40,9 @@ def test_rows_travel_alone_and_take_the_whole_of_their_momentum(codec):
     for step in range(20):
         delta = np.zeros((6400, 16), np.float32)
         delta[step % 3 :: 100] = np.random.default_rng(step).normal(size=(64, 16)) * (step < 4)
-        arrays, size = decoded(encode_in_place(LAYOUT, {0: delta}, codec))
-        np.testing.assert_array_equal(arrays[0], delta)
-        expected += delta / (1 - 0.5)
+        arrays, size = decoded(sent(delta, codec))
+        np.testing.assert_allclose(arrays[0], delta, atol=0.04 * (codec == idl.Codec.INT4), rtol=0)
+        expected += arrays[0] / (1 - 0.5)
         shard.hold(Update(1, arrays, idl.Kind.DELTA, sparse={0}), 1.0)
         shard.merge(0.5)
         request = idl.Download(codec=codec, have=Version(1, step).message(), by_rows=True)
@@ -87,8 +90,7 @@ def test_pruned_weights_rest_at_zero_in_the_ps_and_in_the_view(codec):
     held = [array for _, array in sorted(decoded(sections(shard.weights, idl.Download(codec=codec)))[0].items())]
     for step in range(2, 6):
         delta = random.normal(size=mask.shape).astype(np.float32) * mask
-        assert is_pruned(held[0], delta)
-        arrays, size = decoded(encoded := encode_in_place(LAYOUT, {0: delta}, codec, pruned={0}))
+        arrays, size = decoded(encoded := sent(delta, codec))
         assert not blobs.sent_by_rows([encoded[0].section])
         assert codec != idl.Codec.INT2 or size < 0.07 * delta.nbytes
         shard.hold(Update(1, arrays, idl.Kind.DELTA), 1.0)
@@ -101,19 +103,17 @@ def test_pruned_weights_rest_at_zero_in_the_ps_and_in_the_view(codec):
 
 
 class Follower:
-    """One worker's rounds under a lossy codec, with the residual that its replica would keep."""
+    """One worker's rounds under a lossy codec."""
 
     def __init__(self, shard, codec):
         self.shard, self.codec, self.encoder = shard, codec, downloads.encoder_for(codec)
         first, _ = decoded(self.encoder.sections(shard.weights, idl.Download(codec=codec)))
-        self.view, self.residual = [first[0], first[1]], np.zeros((6400, 16), np.float32)
+        self.view = [first[0], first[1]]
 
     def exchange(self, change):
         """Returns the bytes up and down."""
-        delta, have = (owed := self.residual + change).copy(), self.shard.weights.version.message()
-        pruned = {0} if is_pruned(self.view[0], delta) else set()
-        arrays, up = decoded(encoded := encode_in_place(LAYOUT, {0: delta}, self.codec, pruned=pruned))
-        self.residual, sparse = owed - delta, blobs.sent_by_rows([encoded[0].section])
+        arrays, up = decoded(encoded := sent(change, self.codec))
+        have, sparse = self.shard.weights.version.message(), blobs.sent_by_rows([encoded[0].section])
         self.shard.hold(Update(1, arrays, idl.Kind.DELTA, sparse=sparse), 1.0)
         self.shard.merge(0.5)
         request = idl.Download(codec=self.codec, have=have, by_rows=True)

@@ -9,7 +9,7 @@ import idl
 from psserver import PSError
 from psserver.tensors.layout import DTYPES, Layout, Tensor
 from psserver.wire import blobs, codecs
-from psserver.wire.codecs.feedback import UploadEncoder, encode_in_place
+from psserver.wire.codecs.feedback import UploadEncoder
 from psserver.wire.codecs.planes import SectionWriter
 
 EXACT = (idl.Codec.RAW, idl.Codec.LOSSLESS)
@@ -73,17 +73,6 @@ def test_few_bits_have_their_size_and_an_error_that_follows_each_run(codec, bits
     assert blobs.encode(0, values, codec).section.size == 800 * (2 + 16 * bits) + 8
     assert not decoded[scales == 0].any()
     assert np.sqrt(np.mean(np.square((decoded - values)[scales > 0] / scales[scales > 0]))) < error
-
-
-@pytest.mark.parametrize("codec", codecs.LOSSY)
-def test_delta_of_a_round_is_overwritten_with_what_the_ps_adds(codec):
-    values = normal(1000)
-    (sent,) = encode_in_place(layout_of(values), {0: values}, codec)
-    arrays, quantised = blobs.decode_lazily(layout_of(values), [sent.section], sent.joined())
-    for each in quantised.values():
-        each.add_to(arrays.setdefault(0, np.zeros(1000, "f4")))
-    np.testing.assert_array_equal(arrays[0], values)
-    assert not np.array_equal(values, normal(1000))
 
 
 @pytest.mark.parametrize("pattern", ["dense", "periodic", "far apart"])
