@@ -115,8 +115,7 @@ def _work(args: argparse.Namespace) -> None:
             else:
                 loop = Loop(session, prefetcher, _trainer(job, data, description, layout), job)
                 log.info("%s trains %s on %s, codec %s, prefetch %s", name, job.model, device, job.codec, job.prefetch)
-                loop.run()
-                state = loop.state
+                state = loop.run()
     finally:
         prefetcher.close(finish=False)
     log.info("the job %s", "was stopped" if state == idl.JobState.STOPPING else "is finished")

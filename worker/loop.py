@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import idl
+from psserver.client.holdings import Holdings
 from psserver.client.outgoing import Outgoing, naming_divergence
 from psserver.client.prefetch import Prefetcher
 from psserver.client.session import Session, Wanted
@@ -40,20 +40,18 @@ class Loop:
         self._blocking = job.blocking or job.mode == "sync"
         # One lease is computed while the upload of the one before is still in flight.
         self._wanted = 1 if self._blocking else 2
-        self._leases: deque[idl.Lease] = deque()
-        self._last_taken = (0, 0)
+        self._holdings = Holdings()
         self._in_flight: Future[idl.Receipt] | None = None
         self._refused = False
-        self.state = idl.JobState.TRAINING
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Trains until the job is over, and returns its state."""
         stopwatch = self._session.stopwatch
         self._await_lease()  # waiting for other workers to start is not the network's doing
-        while self._leases:
-            lease = self._leases.popleft()
-            self._last_taken = lease.generation, lease.id
+        while self._holdings:
+            start, stop = self._holdings.take(self._holdings.first.stop)
             with stopwatch.measure("data"):
-                batch = self._trainer.batch(self._trainer.data.leased(lease.start, lease.stop, self._job.seed))
+                batch = self._trainer.batch(self._trainer.data.leased(start, stop, self._job.seed))
                 rows = self._trainer.rows(batch)
             with stopwatch.waiting():
                 snapshot = self._weights(rows)
@@ -63,12 +61,10 @@ class Loop:
                 raise Diverged(
                     f"training diverged: the loss is {loss} at step {snapshot.version.step}; lower --learning-rate"
                 )
-            outgoing = Outgoing(
-                arrays, base=snapshot.version, loss=loss, lease=lease, want_leases=self._wanted, rows=rows
-            )
             with stopwatch.waiting():
-                self._send(outgoing)
+                self._send(Outgoing(arrays, base=snapshot.version, loss=loss, want_leases=self._wanted, rows=rows))
                 self._await_lease()
+        return self._holdings.state
 
     def _weights(self, rows: Rows) -> Snapshot:
         if rows:
@@ -77,7 +73,9 @@ class Loop:
         return self._prefetcher.next(fresh=refused)
 
     def _send(self, outgoing: Outgoing) -> None:
-        self._settle()
+        self._settle()  # before the cut, since that grant still lists this lease
+        (lease,) = self._holdings.cut()
+        outgoing = outgoing._replace(lease=lease)
         if self._blocking:
             self._take(self._upload(outgoing))
         else:
@@ -98,18 +96,10 @@ class Loop:
             self._refused = True
             log.debug("the ps refused an upload: %s", receipt.reason)
         if receipt.grant is not None:
-            self._accept(receipt.grant)
-
-    def _accept(self, grant: idl.Grant) -> None:
-        """A grant lists all that the session holds, so it also withdraws leases that have expired."""
-        self.state = grant.state
-        leases = grant.leases if grant.state == idl.JobState.TRAINING else []
-        generation, number = self._last_taken
-        self._leases = deque(lease for lease in leases if lease.generation != generation or lease.id > number)
+            self._holdings.accept(receipt.grant)
 
     def _await_lease(self) -> None:
         """Returns with a lease to compute, or with none when the job is over."""
-        if not self._leases:
+        if not self._holdings:
             self._settle()
-        while not self._leases and self.state == idl.JobState.TRAINING:
-            self._accept(self._session.main.call("claim", session=self._session.id, want_leases=self._wanted))
+            self._holdings.await_lease(lambda: self._session.claim(self._wanted))

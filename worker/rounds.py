@@ -89,7 +89,7 @@ def train(session: Session, trainer: RoundTrainer, own: Job, ps: Job) -> int:
         epoch, place = divmod(progress, len(data.train))
         with stopwatch.measure("compute"):
             trainer.train(batch, epoch * steps_per_epoch + place // ps.batch_size, workers)
-    return driver.state
+    return driver.holdings.state
 
 
 def trainer_for_local_steps(job: Job, data: Dataset, optimizer: Optimizer) -> RoundTrainer:
@@ -114,4 +114,4 @@ def train_local_steps(session: Session, trainer: RoundTrainer, job: Job) -> int:
                 replica.ftrl.note_missed_training()
             replica.ftrl.before_step(shared=True)
             trainer.train(batch, step, 1)
-    return driver.state
+    return driver.holdings.state

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import idl
 from psserver.client.fits import ScriptWorker
+from psserver.client.holdings import Holdings
 from psserver.client.outgoing import Outgoing
 from psserver.client.replica import Replica
 from psserver.client.rounds import Batch, RoundDriver
@@ -50,7 +51,7 @@ class EpochDriver(RoundDriver):
 
     def of_epoch(self, number: int, prefetch: Prefetch | None = None) -> Iterator[Batch]:
         """`prefetch` hears of the first batches early, so that they are read while the weights are loaded."""
-        self.state, self._epoch, self.steering, self._prefetch = idl.JobState.TRAINING, number, None, prefetch
+        self.holdings, self._epoch, self.steering, self._prefetch = Holdings(), number, None, prefetch
         self._carried.forget_rules()
         for batch in self.batches():
             if not self._worker.is_chief and self._plan.steering is not None:

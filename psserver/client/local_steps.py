@@ -17,7 +17,7 @@ _ROOM_TO_OVERLAP = 3  # versions of staleness for each worker; a delta that bega
 class LocalSteps(Driver):
     def __init__(self, session: Session, replica: Replica, job: Job) -> None:
         super().__init__(session, replica)
-        self.state, self._holdings = idl.JobState.TRAINING, Holdings()
+        self.holdings = Holdings()
         self._batch_size, self._is_sync = job.batch_size, job.mode == "sync"
         is_tight = job.max_staleness is not None and job.max_staleness < _ROOM_TO_OVERLAP * job.workers
         # One lease is trained on while the exchange of the one before is in flight.
@@ -33,34 +33,27 @@ class LocalSteps(Driver):
         """Gives the start, the stop and the learning rate of each batch to train on, until the job is over."""
         while goes_on := self._start():
             while goes_on:
-                lease = self._holdings.first
-                start, stop = self._holdings.take(self._batch_size)
+                lease = self.holdings.first
+                start, stop = self.holdings.take(self._batch_size)
                 self._lease_is_trained = stop == lease.stop
                 yield start, stop, lease.learning_rate
                 goes_on = self.after_step()
 
     def _start(self) -> bool:
-        session, self._holdings = self._session, Holdings()
-        while self.state == idl.JobState.TRAINING and not self._holdings:
-            self._accept(session.main.call("claim", session=session.id, want_leases=self._wanted))
-        if self.state == idl.JobState.TRAINING:
-            with session.stopwatch.waiting():
-                self.begin(session.download())
-        return self.state == idl.JobState.TRAINING
-
-    def _accept(self, grant: idl.Grant) -> bool:
-        """Takes a grant's leases. Returns whether the steps that are not yet sent still count."""
-        self.state = grant.state
-        return self._holdings.update(grant.leases) and self.state == idl.JobState.TRAINING
+        self.holdings.clear()
+        if goes_on := self.holdings.await_lease(lambda: self._session.claim(self._wanted)):
+            with self._session.stopwatch.waiting():
+                self.begin(self._session.download())
+        return goes_on
 
     def _round_is_over(self) -> bool:
         return self._lease_is_trained
 
     def _must_wait(self) -> bool:
-        return not self._holdings or (self._lease_is_trained and self._since.count > 0)
+        return not self.holdings or (self._lease_is_trained and self._since.count > 0)
 
     def _with_work(self, outgoing: Outgoing) -> Outgoing:
-        (lease,) = self._holdings.cut()
+        (lease,) = self.holdings.cut()
         return outgoing._replace(lease=lease, scale=lease.delta_scale, want_leases=self._wanted)
 
     def _transfer(self, outgoing: Outgoing, on_sent: Callable[[], None]) -> tuple[idl.Receipt, Snapshot | None]:
@@ -70,4 +63,6 @@ class LocalSteps(Driver):
 
     def _adopt(self, merged: Merged) -> bool:
         assert merged.grant is not None
-        return self._accept(merged.grant) and bool(self._holdings or self._since.count) and super()._adopt(merged)
+        return (
+            self.holdings.accept(merged.grant) and bool(self.holdings or self._since.count) and super()._adopt(merged)
+        )

@@ -41,7 +41,7 @@ class RoundDriver(Driver):
     ) -> None:
         """`step_seconds` is a first guess. Without a `codec`, the ps's choice applies."""
         super().__init__(session, replica)
-        self.state, self._holdings = idl.JobState.TRAINING, Holdings()
+        self.holdings = Holdings()
         self._batch_size, self._step_seconds = batch_size, step_seconds
         self._codec, self._overlap, self._clock = codec, overlap, clock
         self.slots = SlotKeeper(
@@ -57,7 +57,7 @@ class RoundDriver(Driver):
         while self._start():
             goes_on = True
             while goes_on:
-                (start, stop), began = self._holdings.take(self._batch_size), self._clock()
+                (start, stop), began = self.holdings.take(self._batch_size), self._clock()
                 # Data that comes back from a lost worker must not bring an early learning rate with it.
                 yield Batch(start, stop, max(start, self._plan.samples_applied), workers := self._plan.workers)
                 seconds, self.is_timed = self._clock() - began if self.is_timed else None, True
@@ -65,11 +65,11 @@ class RoundDriver(Driver):
 
     def upcoming(self) -> Iterator[int]:
         """Gives the start of each batch that the worker holds."""
-        return self._holdings.upcoming(self._batch_size)
+        return self.holdings.upcoming(self._batch_size)
 
     def next_batch(self) -> tuple[int, int] | None:
         """Gives the start and the stop of the first of them."""
-        return self._holdings.peek(self._batch_size)
+        return self.holdings.peek(self._batch_size)
 
     def merged_weights(self, *, exactly: bool = True) -> list[Array]:
         """Downloads them. Under a lossy codec, all workers follow one view of them, which costs far less to get."""
@@ -106,31 +106,34 @@ class RoundDriver(Driver):
         )
         return grant
 
-    def _accept(self, grant: idl.Grant, at: float) -> bool:
-        """Takes a grant's plan and leases. Returns whether the steps that are not yet sent still count."""
+    def _planned(self, grant: idl.Grant, at: float) -> idl.Grant:
+        """Takes the plan of a grant that came at this time, and passes the grant on."""
         assert grant.plan is not None
-        self.state, self._plan, self._ends_at = grant.state, grant.plan, at + grant.plan.seconds
+        self._plan, self._ends_at = grant.plan, at + grant.plan.seconds
         self._session.use_codec(self._codec or grant.plan.codec)
-        return self._holdings.update(grant.leases) and self.state == idl.JobState.TRAINING
+        return grant
+
+    def _claim_when_idle(self, pace: idl.Pace) -> idl.Grant:
+        """Claims leases, and does what else the ps asks for."""
+        grant = self._planned(self._claim(pace), self._clock())
+        if self._plan.slots_wanted:
+            self.slots.send(waits=True)
+        if self._plan.finish:
+            self.load(merged := self.merged_weights())
+            self._finish(merged)
+        return grant
 
     def _start(self) -> bool:
         """Begins from the ps's weights, with nothing unsent. Returns False once the job is over."""
-        session, self._holdings = self._session, Holdings()
-        pace = idl.Pace(batch_size=self._batch_size, step_seconds=self._step_seconds)
-        if self.state == idl.JobState.TRAINING and (session.latest is None or self.is_new):
-            self._accept(self._claim(pace, wanted=False), self._clock())
+        session, pace = self._session, idl.Pace(batch_size=self._batch_size, step_seconds=self._step_seconds)
+        self.holdings.clear()
+        if self.holdings.state == idl.JobState.TRAINING and (session.latest is None or self.is_new):
+            is_training = self.holdings.accept(self._planned(self._claim(pace, wanted=False), self._clock()))
             session.download()  # before it holds any data, which would wait for this
-            if self.is_new and self._plan.has_trained and self.state == idl.JobState.TRAINING:
+            if self.is_new and self._plan.has_trained and is_training:
                 self.slots.catch_up()
             self.is_new = False
-        while self.state == idl.JobState.TRAINING and not self._holdings:
-            self._accept(self._claim(pace), self._clock())
-            if self._plan.slots_wanted:
-                self.slots.send(waits=True)
-            if self._plan.finish:
-                self.load(merged := self.merged_weights())
-                self._finish(merged)
-        if self.state != idl.JobState.TRAINING:
+        if not self.holdings.await_lease(lambda: self._claim_when_idle(pace)):
             return False
         self._before_load()
         with session.stopwatch.waiting():
@@ -146,15 +149,15 @@ class RoundDriver(Driver):
 
     def _round_is_over(self) -> bool:
         next_step_ends = self._clock() + self._since.mean_seconds
-        return not self._holdings or self._since.count >= self._plan.steps or next_step_ends > self._ends_at
+        return not self.holdings or self._since.count >= self._plan.steps or next_step_ends > self._ends_at
 
     def _must_wait(self) -> bool:
         # Steps made during the exchange do not know of the merge, so they may fill only half of a round.
-        return not (self._holdings and self._overlap) or 2 * self._since.count >= self._plan.steps
+        return not (self.holdings and self._overlap) or 2 * self._since.count >= self._plan.steps
 
     def _take_steps(self, *, is_last: bool) -> Outgoing:
         self._sent_at, self._step_seconds = self._clock(), self._since.mean_seconds or self._step_seconds
-        outgoing = super()._take_steps(is_last=is_last or not self._holdings)
+        outgoing = super()._take_steps(is_last=is_last or not self.holdings)
         self._pause_seconds += self._clock() - self._sent_at
         return outgoing
 
@@ -164,7 +167,7 @@ class RoundDriver(Driver):
             self.slots.send()
 
     def _with_work(self, outgoing: Outgoing) -> Outgoing:
-        return outgoing._replace(base=self._base.version, round=self._holdings.cut())
+        return outgoing._replace(base=self._base.version, round=self.holdings.cut())
 
     def _exchange(self, outgoing: Outgoing) -> Merged | None:
         session, cpu = self._session, time.thread_time()
@@ -184,12 +187,13 @@ class RoundDriver(Driver):
 
     def _adopt(self, merged: Merged) -> bool:
         assert merged.grant is not None
-        if not (counts := self._accept(merged.grant, merged.granted_at)) and self._since.count:
+        counts = self.holdings.accept(self._planned(merged.grant, merged.granted_at))
+        if not counts and self._since.count:
             return False
         began = self._clock()
         super()._adopt(merged)
         self._pause_seconds = self._clock() - began
-        return counts and bool(self._holdings or self._since.count)
+        return counts and bool(self.holdings or self._since.count)
 
     # Hooks
 

@@ -93,6 +93,11 @@ class Session:
             self.latest = None  # changes to the shared view fit no other copy of the weights
         self.codec = codec
 
+    def claim(self, leases: int) -> idl.Grant:
+        """Asks to hold so many leases of a job that goes step by step."""
+        grant: idl.Grant = self.main.call("claim", session=self.id, want_leases=leases)
+        return grant
+
     def expect(self, layout: Layout) -> None:
         """Passes over the ps's weights until they have this layout. Each call of a script has its own."""
         self._router.expect(layout)

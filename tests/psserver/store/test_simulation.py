@@ -162,7 +162,7 @@ class InRounds(Simulation):
         while True:
             leases = self.claim(name, pace)
             yield
-            if not holdings.update(leases):
+            if not holdings.accept(idl.Grant(state=idl.JobState.TRAINING, leases=leases)):
                 holdings, unsent = Holdings(), []
             unsent += self.train(holdings, pace.batch_size)
             if unsent:
