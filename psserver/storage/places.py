@@ -23,7 +23,7 @@ LOCK = ".lock"
 
 _PARTIAL = ".partial-"
 _WHOLE_PUTS = {"s3", "gs", "gcs", "abfs"}  # an object appears only once all of it is there, and renaming copies
-_RENEW_SECONDS, _ABANDONED_SECONDS = 2.0, 8.0
+_SETTLE_SECONDS, _RENEW_SECONDS, _ABANDONED_SECONDS = 1.0, 2.0, 8.0
 
 
 class Taken(OSError):
@@ -204,6 +204,8 @@ class RemotePlace:
             if not self._puts_whole:
                 self._store.makedirs(self._root, exist_ok=True)
             self._store.pipe_file(self._at(LOCK), self._holder)
+        self._sleep(_SETTLE_SECONDS)  # of those that found it free together, the last to write has it (Fischer's lock)
+        self._check_held()
         threading.Thread(target=self._keep_renewing, name="psserver-lock", daemon=True).start()
         for name in self.names():
             if name.startswith(_PARTIAL):

@@ -69,7 +69,7 @@ def test_half_written_checkpoint_never_takes_the_place_of_a_whole_one(url, tmp_p
 
 
 def test_lock_that_is_renewed_is_respected_and_one_that_is_not_is_taken_over():
-    holder = places.RemotePlace("memory://locks/job")
+    holder = places.RemotePlace("memory://locks/job", sleep=lambda _: None)
     holder.claim()
     with pytest.raises(places.Taken):
         places.RemotePlace(holder.name, sleep=lambda _: holder.renew()).claim()
@@ -80,6 +80,15 @@ def test_lock_that_is_renewed_is_respected_and_one_that_is_not_is_taken_over():
     holder.release()
     assert successor.names() == [".lock"]
     successor.release()
+
+
+def test_only_one_of_two_that_find_the_lock_free_together_gets_it():
+    second = places.RemotePlace("memory://locks/race", sleep=lambda _: None)
+    second.is_claimed = lambda: False  # it looked before the first one wrote
+    with pytest.raises(places.Taken):
+        places.RemotePlace(second.name, sleep=lambda _: second.claim()).claim()
+    second.renew()
+    second.release()
 
 
 def test_files_of_a_folder_are_copied_side_by_side(monkeypatch):
