@@ -3,6 +3,7 @@
 The merge's momentum may carry a weight past a clamp, and the mean of two unit vectors is shorter than either.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -16,20 +17,40 @@ Record = dict[str, float]  # each limit, by its tensor's position and its kind
 
 _FIRST_BATCHES = 3  # of each epoch, which are all watched
 _CHEAP, _WORTH_IT = 0.002, 0.05  # of the time for later ones: until the loop has edited a parameter, and from then on
-_NORMS = [f"{slices} {rule}" for slices in ("rows", "columns", "whole") for rule in ("equal", "under")]
+_SLICES = ("rows", "columns", "whole")
+_NORMS = [f"{slices} {rule}" for slices in _SLICES for rule in ("equal", "under")]
+_SIMPLICES = [f"{slices} sum" for slices in _SLICES]
 
 
 def _norms(tensor: Any, kind: str) -> Any:
     every = tuple(range(tensor.ndim))
     axes = {"rows": every[1:], "columns": every[:1], "whole": every}[kind.split()[0]]
-    return torch.linalg.vector_norm(tensor, dim=axes, keepdim=True)
+    return torch.linalg.vector_norm(tensor, 1 if kind in _SIMPLICES else 2, dim=axes, keepdim=True)
 
 
 def _within(tensor: Any, kind: str, limit: float) -> Any:
     if kind in ("min", "max"):
         return tensor.clamp(**{kind: limit})
+    if kind == "orthogonal":
+        left, _, right = torch.linalg.svd(tensor.flatten(1).cpu().double(), full_matrices=False)
+        return (limit * left @ right).to(tensor).view_as(tensor)
+    tensor = tensor.clamp(min=0) if kind in _SIMPLICES else tensor
     scale = (limit / _norms(tensor, kind)).nan_to_num(1, 1)
-    return tensor * (scale if kind.endswith("equal") else scale.clamp(max=1))
+    return tensor * (scale.clamp(max=1) if kind.endswith("under") else scale)
+
+
+def _holds(tensor: Any, kind: str, limit: float) -> bool:
+    if kind != "orthogonal":
+        return _is_close(_within(tensor, kind, limit), tensor)
+    vectors = _fewest_vectors(tensor).float() / limit
+    if not _is_close(lengths := vectors.norm(dim=1).to(tensor), torch.ones_like(lengths)):  # which spares the product
+        return False
+    return bool((vectors @ vectors.T).fill_diagonal_(0).abs().max() < 10 * _tolerance(tensor))
+
+
+def _fewest_vectors(tensor: Any) -> Any:
+    matrix = tensor.flatten(1)
+    return matrix if len(matrix) <= matrix.shape[1] else matrix.T
 
 
 def _tolerance(tensor: Any) -> float:
@@ -45,9 +66,18 @@ def _fitted(old: Any, new: Any) -> dict[str, float]:
     if torch.equal(old.clamp(lowest := float(new.min()), highest := float(new.max())), new):
         sides = ("min", lowest, new > old), ("max", highest, new < old)
         return {kind: limit for kind, limit, moved in sides if moved.any()}
-    kinds = () if _is_close(old, new) else _NORMS  # any would fit a change that is as small as rounding
-    limits = ((kind, float(_norms(new, kind).max())) for kind in kinds)
-    return next(({kind: limit} for kind, limit in limits if _is_close(_within(old, kind, limit), new)), {})
+    if _is_close(old, new):  # any would fit a change that is as small as rounding
+        return {}
+    # A loop has many ways onto a simplex or to orthogonal vectors, so these are told by the result alone.
+    sets = {kind: float(_norms(new, kind).max()) for kind in _SIMPLICES if lowest >= 0}
+    if new.ndim > 1 and len(vectors := _fewest_vectors(new)) > 1:
+        sets = {"orthogonal": float(vectors[0].norm())} | sets
+    limits = ((kind, float(_norms(new, kind).max())) for kind in _NORMS)
+    found = itertools.chain(
+        ({kind: limit} for kind, limit in limits if _is_close(_within(old, kind, limit), new)),
+        ({kind: limit} for kind, limit in sets.items() if _holds(new, kind, limit)),
+    )
+    return next(found, {})
 
 
 class Bounds:
@@ -87,7 +117,7 @@ class Bounds:
 
     def _compare(self, position: int, old: Any, new: Any) -> None:
         for name in [name for name in self.record if name.startswith(f"{position} ")]:
-            if not _is_close(_within(new, name.partition(" ")[2], self.record[name]), new):
+            if not _holds(new, name.partition(" ")[2], self.record[name]):
                 del self.record[name]  # the loop has let go of it
         for kind, limit in _fitted(old, new).items():
             if math.isclose(self._seen.get(name := f"{position} {kind}", math.nan), limit, rel_tol=_tolerance(new)):

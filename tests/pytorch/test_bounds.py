@@ -27,11 +27,26 @@ def found(*edits):
         (lambda weight: weight.clamp_(min=0), {"0 min": 0}),
         (lambda weight: weight.div_(weight.norm(dim=0)), {"0 columns equal": 1}),
         (lambda weight: weight.mul_(2 / weight.norm()), {"0 whole equal": 2}),
+        (lambda weight: weight.clamp_(min=1e-3).div_(weight.sum(1, keepdim=True)), {"0 rows sum": 1}),
+        (lambda weight: weight.copy_(weight.softmax(0)), {"0 columns sum": 1}),
+        (lambda weight: weight.copy_(3 * torch.linalg.qr(weight).Q), {"0 orthogonal": 3}),
+        (lambda weight: weight.abs_(), {}),
         (lambda weight: weight.mul_(0.99), {}),
         (lambda weight: weight.mul_(1 - 1e-6), {}),
         (lambda weight: weight[3].zero_(), {}),
     ],
-    ids=["clamp", "unit columns", "whole norm", "decay", "slight decay", "padding row"],
+    ids=[
+        "clamp",
+        "unit columns",
+        "whole norm",
+        "simplex",
+        "softmax",
+        "orthogonal",
+        "abs",
+        "decay",
+        "slight decay",
+        "padding row",
+    ],
 )
 def test_projection_is_told_from_other_edits(edit, expected):
     assert found(edit) == pytest.approx(expected)

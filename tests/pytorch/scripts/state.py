@@ -179,6 +179,24 @@ def bounds_after_each_step():
     return {"error": error(model, 0.05), "excess": near(excess, 1e-6)}
 
 
+@script(core=("shared",))
+def simplex_and_orthogonal_weights_after_each_step():
+    rotation, mixture = nn.Linear(4, 16), nn.Linear(16, 16)
+    model = nn.Sequential(rotation, mixture, nn.Linear(16, 1)).to(DEVICE)
+    job, excess = join(model, optimizer := optim.SGD(model.parameters(), 0.02)), []
+    for _ in job.epochs(6):
+        for x, y in job.batches(loader()):
+            step(model, optimizer, x, y)
+            left, _, right = torch.linalg.svd(rotation.weight.data, full_matrices=False)
+            rotation.weight.data = left @ right
+            mixture.weight.data = nn.functional.normalize(mixture.weight.data.clamp(min=0), 1)
+        gram = rotation.weight.T @ rotation.weight - torch.eye(4, device=DEVICE)
+        excess.append(
+            [max(0, each.max().item()) for each in (gram.abs(), (mixture.weight.sum(1) - 1).abs(), -mixture.weight)]
+        )
+    return {"error": error(model, 0.05), "excess": near(excess, 1e-5)}
+
+
 class DualAveraging(optim.Optimizer):
     """SGD that computes the weights from their first values and the sum of all gradients."""
 
