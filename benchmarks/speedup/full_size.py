@@ -39,14 +39,16 @@ def tiny(*_: object) -> Any:
 
 
 def idle(*_: object) -> Any:
-    """Its step all but sleeps, so a worker's CPU time is the rounds'. No codec's time depends on the values."""
+    """Its step all but sleeps, so a worker's CPU time is nearly all the rounds'."""
     import keras
     import tensorflow as tf
 
+    noise = tf.random.normal((_WIDTH, _WIDTH))
+
     class Idle(keras.Sequential):
         def train_step(self, _: Any) -> Any:
-            for kernel in (each.value for each in self.trainable_weights if each.ndim == 2):
-                kernel[:, 0].assign(tf.random.normal(kernel.shape[:1]))  # a row that has not moved would not travel
+            for kernel in (each.value for each in self.trainable_weights if each.shape == noise.shape):
+                kernel.assign_add(noise)  # weights that have not moved would cost next to nothing
             return {"loss": tf.numpy_function(lambda: time.sleep(0.25) or 1.0, [], tf.float64)}
 
     return _model(Idle, _WIDTH)
