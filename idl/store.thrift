@@ -72,8 +72,7 @@ struct Section {
   3: Codec codec = Codec.RAW,
   4: optional bool by_rows,      // it begins with a bit for each row of a matrix, and has only the marked rows' values
   5: optional bool corrects,     // in a download that is `exact`: it turns the values at `have` into the ps's own
-  6: optional bool by_values,    // with by_rows: each value of the tensor counts as a row
-  7: optional bool dithered,     // with INT8 or INT4, in an upload: its levels take in 0, and its codes are compressed
+  6: optional bool dithered,     // with INT8 or INT4: a change, rounded at random, whose codes are compressed
 }
 
 // Sections lie back to back. A call carries its blob's last piece, after `stage`
@@ -233,6 +232,7 @@ struct Download {
   5: optional bool by_rows,      // the caller reads sections that have only the rows that changed since `have`
   6: optional map<i32, string> digests,   // XXH3-64 of the caller's tensors, as text; those that match are left out
   7: optional bool exact,        // under TOPK, INT4 and INT2: the weights themselves, and not the workers' view
+  8: optional bool dithered,     // under INT4 and INT2: the caller reads such sections, and follows their view
 }
 
 struct Weights {

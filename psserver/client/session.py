@@ -231,7 +231,7 @@ class Session:
             self._learn(connection.call("describe"))
         route, base = self._router.route, self.latest if wanted is None else None
         download = idl.Download(codec=self.codec, have=None if base is None else base.version.message(), by_rows=True)
-        download.exact = exact or None
+        download.exact, download.dithered = exact or None, True
         known = self.known if base is None and wanted is None and route is not None and route.shards is None else {}
         download.digests = {position: buffers.digest(array) for position, array in known.items()} or None
         if wanted is not None:

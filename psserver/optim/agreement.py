@@ -4,6 +4,8 @@ Momentum makes up for the noise that the mean has cancelled. Where every worker 
 overshoots, and a GAN falls apart. AdaScale's gain (Johnson and others, 2020) tells the two apart. It would also slow
 a steady descent, in which the workers agree because none has arrived. So the momentum stays whole while the rounds
 turn little more than their noise explains. A GAN's turn far more.
+
+A codec's rounding would pass for such noise, so it is taken out of every square.
 """
 
 from collections.abc import Collection, Mapping
@@ -27,14 +29,19 @@ class Agreement:
         # Squares by tensor: of the deltas' sum, and what that would be if they were parallel, or unrelated.
         self._squares = np.zeros((3, tensors))
         self._dot = self._norms = 0.0  # between a round and the velocity
+        self._rounding, self._velocity_rounding = np.zeros(
+            (2, tensors)
+        )  # in the squares of the deltas' sum, and of that
         self._jumped: set[int] = set()
 
-    def add_delta(self, squares: Array) -> None:
-        """Counts a delta of the open round by its tensors' sums of squares, which are taken after weighting."""
-        self._round.append(squares)
+    def add_delta(self, squares: Array, rounding: Array) -> None:
+        """Counts a delta by its tensors' sums of squares after weighting, and by the part of them that is rounding."""
+        self._round.append(squares - (rounding := np.nan_to_num(rounding, posinf=0, neginf=0)))
+        self._rounding += rounding
 
-    def end_round(self) -> None:
-        self._round, self._jumped = [], set()
+    def end_round(self, momenta: Array) -> None:
+        self._velocity_rounding = momenta**2 * self._velocity_rounding + self._rounding
+        self._round, self._jumped, self._rounding = [], set(), np.zeros_like(self._rounding)
 
     def note_jump(self, position: int, new: Array, old: Array, velocity: Array) -> None:
         """Has the next merge drop a velocity whose weights were replaced by others far from them."""
@@ -59,6 +66,7 @@ class Agreement:
         for position, total in sums.items():
             own = velocity[position]
             squares[position], dots[position], speeds[position] = np.vdot(total, total), np.vdot(total, own), own @ own
+        squares, speeds = (squares - self._rounding).clip(0), (speeds - self._velocity_rounding).clip(0)
         if len(self._round) > 1:  # one alone agrees with itself
             new = squares, np.sqrt(self._round).sum(0) ** 2, np.sum(self._round, 0)
             self._squares = _MEMORY * self._squares + np.nan_to_num(new, posinf=0)

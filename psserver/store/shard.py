@@ -243,10 +243,10 @@ class Shard:
 
     def _hold(self, update: Update, weight: float) -> None:
         layout = self.weights.layout
-        squares = np.zeros(len(layout))
+        squares, rounding = np.zeros((2, len(layout)))
         self._held_dense |= set(layout.trainable) - update.sparse
         for position, quantised in update.quantised.items():
-            squares[position] = quantised.add_to(self._held_delta(position).reshape(-1), weight)
+            squares[position], rounding[position] = quantised.add_to(self._held_delta(position).reshape(-1), weight)
         for position, values in update.arrays.items():
             if layout[position].role == idl.Role.TRAINABLE:
                 values *= weight
@@ -254,7 +254,7 @@ class Shard:
                 squares[position] = np.vdot(values, values)
             else:
                 self._held_carried.add(layout, update, position)
-        self._agreement.add_delta(squares)
+        self._agreement.add_delta(squares, rounding)
 
     def _held_delta(self, position: int) -> Array:
         if not self._held_deltas:
@@ -275,7 +275,7 @@ class Shard:
         """Closes the open round. `momenta`, by position in the layout, gives each tensor a momentum of its own."""
         deltas, old, dense, rows = self._held_deltas, self.weights.arrays, self._held_dense, dict[int, Array]()
         self._held_deltas, self._held_dense = {}, set()
-        self._agreement.end_round()
+        self._agreement.end_round(np.asarray(momenta or momentum))
 
         def merged() -> dict[int, Array]:
             for position, delta in deltas.items():

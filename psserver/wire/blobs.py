@@ -14,7 +14,7 @@ from psserver.tensors import buffers
 from psserver.tensors.layout import Array, Layout, Tensor
 from psserver.wire import pieces
 from psserver.wire.codecs import ADDITIVE, CODECS, LOSSY, LOW_BIT, QUANTISED, TopK, corrections
-from psserver.wire.codecs.dither import DITHERED
+from psserver.wire.codecs.dither import DITHERED, Rounding
 from psserver.wire.codecs.lowbit import Quantised
 from psserver.wire.codecs.planes import SectionReader, SectionWriter
 
@@ -51,13 +51,13 @@ def encode(position: int, values: Array, codec: int, steps: int = 1, marks: Arra
 
 
 def encode_dithered(
-    position: int, values: Array, codec: int, spacing: float, random: np.random.Generator, marks: Array | None
+    position: int, values: Array, rounding: Rounding, marks: Array | None = None, base: Array | None = None
 ) -> Encoded:
-    """Encodes a change by stochastic rounding. `marks` are as in `encode`."""
+    """Encodes a change, or the difference from `base`, by stochastic rounding. `marks` are as in `encode`."""
     writer, by_rows = _marked(marks), marks is not None or None
     if values.size:
-        DITHERED[codec].write(values.ravel(), writer, spacing, random)
-    return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec, by_rows=by_rows, dithered=True))
+        DITHERED[rounding.codec].write(values.ravel(), writer, rounding, None if base is None else base.ravel())
+    return _sealed(writer, idl.Section(tensor=position, size=0, codec=rounding.codec, by_rows=by_rows, dithered=True))
 
 
 def _marked(marks: Array | None) -> SectionWriter:
@@ -71,19 +71,6 @@ def encode_change(position: int, new: Array, old: Array, codec: int) -> Encoded:
     """Encodes a difference in four or two bits, without making it whole first."""
     LOW_BIT[codec].write(new.ravel(), writer := SectionWriter(), old.ravel())
     return _sealed(writer, idl.Section(tensor=position, size=0, codec=codec))
-
-
-def encode_moved(
-    position: int, change: Array, codec: int, rows: Array | None, *, is_pruned: bool, steps: int = 1
-) -> Encoded:
-    """Encodes the marked `rows` of a change, or all. Of a pruned tensor, the values that are 0 stay so."""
-    values = change if rows is None else change[rows]
-    if not (is_pruned and codec in LOW_BIT) or values.all():
-        return encode(position, values, codec, steps, rows)
-    marks = change != 0 if rows is None else (change != 0) & rows[:, None]
-    encoded = encode(position, change[marks], codec, marks=marks.reshape(-1))
-    encoded.section.by_values = True
-    return encoded
 
 
 def encode_corrections(position: int, exact: Array, near: Array) -> Encoded:
@@ -102,7 +89,6 @@ def _is_change(section: idl.Section) -> bool:
 
 def read_into(out: Array, section: idl.Section, data: Array) -> None:
     reader, codec = SectionReader(data), (DITHERED if section.dithered else CODECS)[section.codec]
-    out = out.reshape(-1) if section.by_values else out
     if section.corrects:
         corrections.read(reader, out.reshape(-1))
     elif not section.by_rows:
@@ -114,7 +100,7 @@ def read_into(out: Array, section: idl.Section, data: Array) -> None:
 
 
 def sent_by_rows(sections: Sequence[idl.Section]) -> set[int]:
-    return {section.tensor for section in sections if section.by_rows and not section.by_values}
+    return {section.tensor for section in sections if section.by_rows}
 
 
 def pack(encoded: Sequence[Encoded], *, reply: bool) -> tuple[idl.Blob, deque[idl.Piece]]:
@@ -203,7 +189,7 @@ class Lazy(NamedTuple):
             reader.finish()
         return quantised
 
-    def add_to(self, out: Array, weight: float = 1.0) -> float:
+    def add_to(self, out: Array, weight: float = 1.0) -> tuple[float, float]:
         return self.parsed().add_to(out, weight)
 
 
@@ -234,7 +220,7 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
     seen = set()
     for section in sections:
         tensor = layout.at(section.tensor)
-        if section.tensor in seen and not (repeats and section.codec in ADDITIVE):
+        if section.tensor in seen and not (repeats and (section.codec in ADDITIVE or section.dithered)):
             raise PSError(f"the blob has tensor {tensor.name!r} twice")
         seen.add(section.tensor)
         if section.codec in LOSSY and not tensor.tolerates_loss:
@@ -243,7 +229,7 @@ def _check(layout: Layout, sections: Sequence[idl.Section], size: int, *, repeat
             raise PSError(f"the blob corrects tensor {tensor.name!r}, which only a download with `have` can")
         if section.dithered and section.codec not in DITHERED:
             raise PSError(f"tensor {tensor.name!r} is dithered, which only INT8 and INT4 can be")
-        if section.by_rows and (not (len(tensor.shape) == 2 or section.by_values) or section.codec == idl.Codec.RAW):
+        if section.by_rows and (len(tensor.shape) != 2 or section.codec == idl.Codec.RAW):
             raise PSError(f"tensor {tensor.name!r} is {tensor.describe()}; only a compressed matrix travels by rows")
         if section.size < 0 or (section.codec == idl.Codec.RAW and section.size != tensor.nbytes):
             raise PSError(

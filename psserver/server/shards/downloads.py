@@ -16,7 +16,7 @@ from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs, rows
 from psserver.wire.blobs import Encoded
 from psserver.wire.codecs import ADDITIVE, LOW_BIT
-from psserver.wire.codecs.pruning import is_pruned
+from psserver.wire.codecs.dither import Rounding
 
 _LONGEST_STRIDE = 16  # steps that one top-k delta may make up for
 _SETTLED = 1e-3  # of the mean square of a round's new rows: what the view may lack of any other
@@ -53,10 +53,8 @@ def _rows_since(weights: PublishedWeights, position: int, step: int) -> Array | 
     return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
 
 
-def _unsettled(change: Array, new: Array | None) -> Array | None:
+def _unsettled(change: Array, new: Array) -> Array | None:
     """Marks the `new` rows, and those of which a codec has left much out, if they are few."""
-    if new is None:
-        return None
     squares = np.einsum("ij,ij->i", change, change)
     marks = new | (squares > _SETTLED * (squares[new].mean() if new.any() else squares.max()))
     return marks if 2 * np.count_nonzero(marks) <= len(marks) else None
@@ -100,7 +98,9 @@ class SharedView:
     What a delta leaves out stays in `weights - view` and goes with a later one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, random: np.random.Generator | None = None) -> None:
+        """With `random`, its deltas are dithered."""
+        self._random = random
         self.view: dict[int, Array] = {}
         self._step = self._copied = -1  # where the view stands, and where it was last exact
         self._log: deque[tuple[int, list[Encoded]]] = deque()  # the step each delta starts from
@@ -157,11 +157,14 @@ class SharedView:
 
     def _change(self, weights: PublishedWeights, position: int, codec: int, stride: int) -> Encoded:
         new, view, rows = weights.arrays[position], self.view[position], _rows_since(weights, position, self._step)
-        has_zeros = codec in LOW_BIT and is_pruned(new, view)
-        if rows is None and codec in LOW_BIT and not has_zeros:
+        marks = None if rows is None else _unsettled(new - view, rows)
+        if marks is not None:
+            new, view = new[marks], view[marks]
+        if self._random is not None:
+            return blobs.encode_dithered(position, new, Rounding.of(codec, new, marks, self._random), marks, view)
+        if marks is None and codec in LOW_BIT:
             return blobs.encode_change(position, new, view, codec)
-        marks = _unsettled(change := new - view, rows)
-        return blobs.encode_moved(position, change, codec, marks, is_pruned=has_zeros, steps=stride)
+        return blobs.encode(position, new - view, codec, stride, marks)
 
     def _trim(self, size: int) -> None:
         while self._log and (self._logged_bytes >= size or self._logged_sections > limits.TENSORS):
@@ -172,5 +175,7 @@ class SharedView:
         self._logged_sections += sign * max(1, len(delta))
 
 
-def encoder_for(codec: int) -> DenseEncoder | SharedView:
+def encoder_for(codec: int, *, dithered: bool = True) -> DenseEncoder | SharedView:
+    if dithered and codec in LOW_BIT:
+        return SharedView(np.random.default_rng())
     return SharedView() if codec in ADDITIVE else DenseEncoder(codec)

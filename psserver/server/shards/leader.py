@@ -114,6 +114,7 @@ class Leader(Sole):
                 tensors=request.tensors,
                 rows=rows.pack(sharding.rows(ids, index)),
                 exact=request.exact,
+                dithered=request.dithered,
             )
 
         reply = self._transfers.encode(download_of(0), lambda: tickets.append(self.journal.send(download_of)))

@@ -18,7 +18,7 @@ from psserver.store.update import Encoded, Update
 from psserver.tensors.layout import Layout, Rows, Version
 from psserver.timing import Stopwatch
 from psserver.wire import blobs, rows
-from psserver.wire.codecs import CODECS, LOSSY, QUANTISED
+from psserver.wire.codecs import LOSSY, LOW_BIT, QUANTISED
 
 _INLINE_CODEC_BYTES = MIB // 4
 
@@ -39,8 +39,7 @@ class Transfers:
         self, shard: Callable[[], Shard], writer: Semaphore, stopwatch: Stopwatch, *, keeps_bytes: bool
     ) -> None:
         self._shard, self._writer, self._stopwatch, self._keeps_bytes = shard, writer, stopwatch, keeps_bytes
-        self._encoders = {codec: (Semaphore(), downloads.encoder_for(codec)) for codec in CODECS}
-        self._encoders[idl.Codec.INT2] = self._encoders[idl.Codec.INT4]  # one view, so a job can change between them
+        self._encoders: dict[tuple[int, bool], tuple[Semaphore, downloads.DenseEncoder | downloads.SharedView]] = {}
 
     def receive(self, peer: Peer, upload: idl.Upload) -> Update:
         data, sections, layout = peer.assembly.take(), upload.blob.sections, self._shard().weights.layout
@@ -90,7 +89,7 @@ class Transfers:
             weights = self._newest(request, ids, at_that_version)
             with self._stopwatch.measure("encode"):
                 return Reply(weights.version, downloads.raw_sections(weights, request))
-        lock, encoder = self._encoders[request.codec]
+        lock, encoder = self._encoder(request)
 
         def sections() -> list[blobs.Encoded]:
             if not ids:
@@ -106,6 +105,13 @@ class Transfers:
             return Reply(
                 weights.version, _pool.run(sections, inline=_size(layout, request, ids) <= _INLINE_CODEC_BYTES)
             )
+
+    def _encoder(self, request: idl.Download) -> tuple[Semaphore, downloads.DenseEncoder | downloads.SharedView]:
+        """Gives INT4 and INT2 one view, so that a job can change between them."""
+        key = (idl.Codec.INT4, bool(request.dithered)) if request.codec in LOW_BIT else (request.codec, False)
+        if key not in self._encoders:
+            self._encoders[key] = Semaphore(), downloads.encoder_for(key[0], dithered=key[1])
+        return self._encoders[key]
 
     def _newest(self, request: idl.Download, ids: Rows, at_that_version: Callable[[], None] | None) -> PublishedWeights:
         weights = self._shard().weights

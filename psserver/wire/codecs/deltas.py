@@ -4,18 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-import idl
 from psserver.tensors.layout import Array, Layout
 from psserver.wire import blobs
-from psserver.wire.codecs import LOSSY
+from psserver.wire.codecs import LOSSY, QUANTISED
+from psserver.wire.codecs.dither import VERY_FEW_ROWS, Rounding
 
 _FEWEST_ROWS, _SAMPLED_ROWS = 1024, 64
 _NEGLIGIBLE = 1e-3  # of the mean square of the rows that have moved more than the average
-_FEW, _VERY_FEW = 1 / 2, 1 / 8  # of the rows
-_FEW_VALUES = 1024
-_FINEST = (idl.Codec.INT8, 0.0)
-# The size of a code before zstd, and the levels' least spacing, for about as many bits a value as the codec names.
-_ROUNDINGS = {idl.Codec.INT8: _FINEST, idl.Codec.INT4: (idl.Codec.INT4, 0.0), idl.Codec.INT2: (idl.Codec.INT4, 1.05)}
+_FEW_ROWS = 1 / 2
 
 
 def encode(layout: Layout, arrays: Mapping[int, Array], codec: int, random: np.random.Generator) -> list[blobs.Encoded]:
@@ -24,10 +20,8 @@ def encode(layout: Layout, arrays: Mapping[int, Array], codec: int, random: np.r
         own, marks = blobs.codec_for(layout[position], codec), None
         if layout[position].tolerates_loss and (few := _moved_rows(values, random if own in LOSSY else None)):
             marks, values = few
-        if own in _ROUNDINGS:
-            is_cheap = values.size <= _FEW_VALUES or (marks is not None and np.mean(marks) <= _VERY_FEW)
-            rounding = _FINEST if is_cheap else _ROUNDINGS[own]
-            encoded.append(blobs.encode_dithered(position, values, *rounding, random, marks))
+        if own in QUANTISED:
+            encoded.append(blobs.encode_dithered(position, values, Rounding.of(own, values, marks, random), marks))
         else:
             encoded.append(blobs.encode(position, values, own, marks=marks))
     return encoded
@@ -42,7 +36,7 @@ def _moved_rows(delta: Array, random: np.random.Generator | None) -> tuple[Array
         return None
     sample = delta[np.random.default_rng(0).integers(len(delta), size=_SAMPLED_ROWS)]
     has_idle_rows = np.count_nonzero(sample.any(1)) <= len(sample) * 0.9
-    if has_idle_rows and np.mean(marks := np.asarray(delta.any(1))) <= (_FEW if random is None else _VERY_FEW):
+    if has_idle_rows and np.mean(marks := np.asarray(delta.any(1))) <= (_FEW_ROWS if random is None else VERY_FEW_ROWS):
         return marks, delta[marks]
     if random is None:
         return None
@@ -50,7 +44,7 @@ def _moved_rows(delta: Array, random: np.random.Generator | None) -> tuple[Array
         squares = np.einsum("ij,ij->i", delta, delta)
         larger = squares[squares >= min(squares.mean(), squares.max())]
         chances = np.fmin(1, np.sqrt(squares / (_NEGLIGIBLE * larger.mean(dtype=float))))
-    if not np.isfinite(squares.max()) or np.mean(chances) > (_FEW if has_idle_rows else _VERY_FEW):
+    if not np.isfinite(squares.max()) or np.mean(chances) > (_FEW_ROWS if has_idle_rows else VERY_FEW_ROWS):
         return None
     marks = random.random(len(delta)) < chances
     return marks, delta[marks] / chances[marks, None].astype(np.float32)

@@ -21,9 +21,10 @@ class Quantised(NamedTuple):
     scales: Array
     codes: Array  # a row of bytes for each run
     levels: Array  # the values that each of the 256 bytes stands for
+    square: float | None = None  # the sum of the values' squares before they were rounded at random
 
-    def add_to(self, out: Array, weight: float = 1.0) -> float:
-        """Adds the values, times `weight`, to `out`. Returns the sum of the squares of what it added."""
+    def add_to(self, out: Array, weight: float = 1.0) -> tuple[float, float]:
+        """Adds the values, times `weight`, to `out`. Returns their sum of squares, and the rounding's part of it."""
         square, run = 0.0, self.codes.shape[1] * self.levels.shape[1]
         for first in range(0, len(self.scales), _RUNS_AT_A_TIME):
             rows = slice(first, first + _RUNS_AT_A_TIME)
@@ -32,7 +33,7 @@ class Quantised(NamedTuple):
             block = out[first * run : first * run + runs.size]
             block += (added := runs.reshape(-1)[: len(block)])
             square += float(np.vdot(added, added))
-        return square
+        return square, 0.0 if self.square is None else max(-square, square - self.square * weight**2)
 
 
 class LowBit:

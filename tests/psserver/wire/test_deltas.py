@@ -8,6 +8,11 @@ from hypothesis.extra import numpy as arrays
 
 import idl
 from psserver import PSError
+from psserver.optim.optimizers import Optimizer
+from psserver.server.shards import downloads
+from psserver.store.shard import PublishedWeights, Shard
+from psserver.store.update import Update
+from psserver.tensors.layout import Version
 from psserver.wire import blobs
 from psserver.wire.codecs import deltas
 from tests.psserver.wire.test_codecs import layout_of, normal, received, sealed
@@ -100,3 +105,40 @@ def test_only_two_codecs_are_dithered():
     (encoded := sent(values := normal(9), INT8)).section.codec = idl.Codec.BF16
     with pytest.raises(PSError, match="'t0' is dithered, which only INT8 and INT4 can be"):
         received(layout_of(values), [encoded])
+
+
+def moved_view(change, codec, *, dithered):
+    """Gives the sections by which the ps moves a view, and how far they move it."""
+    encoder, zeros = downloads.encoder_for(codec, dithered=dithered), np.zeros_like(change)
+    weights = PublishedWeights.first(layout := layout_of(change), Version(1, 0), [zeros])
+    encoder.sections(weights, idl.Download(codec=codec))
+    (item,) = encoder.sections(weights.successor({0: change}), idl.Download(codec=codec, have=Version(1, 0).message()))
+    return item.section, blobs.decode(layout, [item.section], item.joined(), [zeros])[0]
+
+
+@pytest.mark.parametrize("codec", [INT4, INT2])
+@pytest.mark.parametrize("change", [np.sign(normal(50_000)), normal(50_000) ** 3], ids=["signs", "heavy tails"])
+def test_view_neither_lags_a_merge_nor_overshoots_it(codec, change):
+    _, moved = moved_view(change, codec, dithered=True)
+    assert np.vdot(moved, change) / np.vdot(change, change) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("codec", [INT4, INT2])
+def test_caller_that_does_not_say_dithered_gets_the_codec_that_it_names(codec):
+    section, moved = moved_view(change := normal(5000), codec, dithered=False)
+    assert (section.codec, section.dithered) == (codec, None)
+    assert np.corrcoef(moved, change)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(("is_steady", "expected"), [(True, 0.5), (False, 0.0)])
+def test_rounding_does_not_pass_for_workers_that_differ(is_steady, expected):
+    """Two workers make the same steps: in one direction, which needs the momentum, or in a new one each round."""
+    layout = layout_of(zeros := np.zeros(50_000, np.float32))
+    shard = Shard(Optimizer(), layout, Version(1, 0), [zeros], rounds=True)
+    for step in range(8):
+        for worker in range(2):
+            encoded = sent(normal(50_000, 0 if is_steady else step), INT2, 100 + 2 * step + worker)
+            _, quantised = blobs.decode_lazily(layout, [encoded.section], encoded.joined())
+            shard.hold(Update(1, {}, idl.Kind.DELTA, quantised=quantised), 0.5)
+        shard.merge(0.5, momenta := shard.momenta(0.5, 0.5))
+    assert momenta == [pytest.approx(expected, abs=0.01)]
