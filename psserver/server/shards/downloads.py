@@ -147,7 +147,9 @@ class SharedView:
             stride, delta = min(step - self._step, _LONGEST_STRIDE), []
             for position, view in self.view.items():
                 if weights.changed[position] > self._copied:
-                    delta.append(self._change(weights, position, codec, stride))
+                    # Joined, since zstandard's frames keep the room that they might have needed.
+                    change = self._change(weights, position, codec, stride)
+                    delta.append(change._replace(chunks=[change.joined().data]))
                     # The very code that clients run, so their views equal this one bit for bit.
                     blobs.read_into(view, delta[-1].section, delta[-1].joined())
             self._log.append((self._step, delta))
