@@ -29,9 +29,8 @@ class Agreement:
         # Squares by tensor: of the deltas' sum, and what that would be if they were parallel, or unrelated.
         self._squares = np.zeros((3, tensors))
         self._dot = self._norms = 0.0  # between a round and the velocity
-        self._rounding, self._velocity_rounding = np.zeros(
-            (2, tensors)
-        )  # in the squares of the deltas' sum, and of that
+        self._rounding = np.zeros(tensors)  # its part of the square of the open round's sum
+        self._velocity_rounding = np.zeros(tensors)
         self._jumped: set[int] = set()
 
     def add_delta(self, squares: Array, rounding: Array) -> None:

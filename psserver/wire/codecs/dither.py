@@ -30,11 +30,8 @@ class Rounding(NamedTuple):
     @classmethod
     def of(cls, codec: int, values: Array, marks: Array | None, random: np.random.Generator) -> "Rounding":
         """Aims at as many bits a value as the codec names, or at 8 for a small tensor or very few rows."""
-        if (
-            codec == idl.Codec.INT8
-            or values.size <= _FEW_VALUES
-            or (marks is not None and marks.mean() <= VERY_FEW_ROWS)
-        ):
+        is_small = values.size <= _FEW_VALUES or (marks is not None and marks.mean() <= VERY_FEW_ROWS)
+        if codec == idl.Codec.INT8 or is_small:
             return cls(idl.Codec.INT8, 0.0, random)
         return cls(idl.Codec.INT4, _INT2_SPACING * (codec == idl.Codec.INT2), random)
 
